@@ -1,0 +1,1 @@
+"""Exact sampling of lattice φ⁴ theory with normalizing flows."""
