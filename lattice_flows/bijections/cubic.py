@@ -69,9 +69,7 @@ def _conjugate(x: Array, gamma: Array, delta: Array, a: Array, b: Array) -> tupl
 
 @_conjugate.defjvp
 @jax.jit
-def _conjugate_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+def _conjugate_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
     # Implicit derivatives of g(v) = g(u) + delta. Every difference between a function of v and the same function
     # of u has its factor v − u taken out, and large terms meet as ratios, so the tails keep their relative accuracy.
     x, gamma, _, a, b = primals

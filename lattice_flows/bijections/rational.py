@@ -62,7 +62,7 @@ def _step(u: Array, sigma: Array, lam: Array) -> tuple[Array, Array]:
 
 
 @_step.defjvp
-def _step_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+def _step_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
     # Autodiff would square the denominator, which underflows in the tails and flips the sign of ∂y/∂gamma.
     u, sigma, lam = primals
     du, dsigma, dlam = tangents

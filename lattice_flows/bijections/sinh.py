@@ -80,7 +80,7 @@ def _conjugate(
 
 @_conjugate.defjvp
 @jax.jit
-def _conjugate_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple]:
+def _conjugate_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
     # Implicit derivatives of the equation for sinh v, written in tanh and sech so that nothing large is subtracted.
     x, gamma, sigma, delta, mu, nu = primals
     dx, dgamma, dsigma, ddelta, dmu, dnu = tangents
