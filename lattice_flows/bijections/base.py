@@ -82,7 +82,7 @@ class Family(Bijection):
         Zeros give the identity, set to deform a region of size `width`. Negating `odd` turns h(x) into −h(−x).
         """
         check_counts(cls.__name__, even, odd, cls.n_even, cls.n_odd)
-        return cls._unchecked(cls._constrain([jnp.asarray(e) for e in even], [jnp.asarray(o) for o in odd], width))
+        return cls._unchecked(cls._constrain(rows(even), rows(odd), width))
 
     @staticmethod
     @abstractmethod
@@ -91,6 +91,13 @@ class Family(Bijection):
 
     def _parameters_like(self, x: Array) -> list[Array]:
         return [jnp.asarray(getattr(self, field.name), dtype=x.dtype) for field in fields(self)]
+
+
+def rows(raw: Raw) -> list[Array]:
+    """List the raw parameters one by one."""
+    if isinstance(raw, Sequence):
+        return [jnp.asarray(row) for row in raw]
+    return list(jnp.unstack(raw))  # its gradient is one concatenation; indexing would pad and add every row
 
 
 def check_counts(owner: str, even: Raw, odd: Raw, n_even: int, n_odd: int) -> None:

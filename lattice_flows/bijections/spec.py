@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lattice_flows.bijections.affine import Affine
-from lattice_flows.bijections.base import Family, Raw, check_counts
+from lattice_flows.bijections.base import Family, Raw, check_counts, rows
 from lattice_flows.bijections.cubic import CubicConjugation
 from lattice_flows.bijections.rational import CubicRational
 from lattice_flows.bijections.sinh import SinhConjugation
@@ -51,7 +51,7 @@ class StackSpec:
         check_counts(repr(self), even, odd, self.n_even, self.n_odd)
         families = [FAMILIES[name] for name in self.families]
         widths = iter(np.geomspace(1, np.e, sum(family.has_width for family in families)).tolist())
-        evens, odds = iter(even), iter(odd)
+        evens, odds = iter(rows(even)), iter(rows(odd))
         layers = (
             family.from_raw(
                 [next(evens) for _ in range(family.n_even)],
