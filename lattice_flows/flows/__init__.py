@@ -1,0 +1,8 @@
+"""Normalizing flows, as flax.nnx modules."""
+
+from lattice_flows.flows.base import Flow
+from lattice_flows.flows.checkerboard import Checkerboard
+from lattice_flows.flows.multiscale import Multiscale
+from lattice_flows.flows.zero_mode import ZeroMode
+
+__all__ = ["Checkerboard", "Flow", "Multiscale", "ZeroMode"]

@@ -1,0 +1,97 @@
+"""The contract of a lattice flow."""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from lattice_flows.flows.zero_mode import ZeroMode
+from lattice_flows.theory.lattice import Shape, batch_first, batch_last, site_sum
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Fixed(nnx.Variable):
+    """An array that is stored with a flow but never trained."""
+
+
+class PathSample(NamedTuple):
+    """Fields and their log q, arranged for the path gradient (arXiv:2207.08219).
+
+    `log_q` depends on the weights only through `phi`. `log_choice` is the log-probability of any discrete
+    choice behind the fields, which no path can carry.
+    """
+
+    phi: Float[Array, "batch *lattice"]
+    log_q: Float[Array, " batch"]
+    log_choice: Float[Array, " batch"] | float = 0.0
+
+
+class Flow(nnx.Module):
+    """A density q on lattice fields that can be sampled and evaluated.
+
+    Subclasses work on φ/scale laid out as (site, batch). Log-densities are float64 wherever JAX has 64-bit types
+    turned on, as it has inside training and sampling.
+    """
+
+    architecture: ClassVar[str]
+    shape: Shape
+    scale: Fixed
+    zero_mode: ZeroMode | None
+
+    def sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "batch *lattice"], Float[Array, " batch"]]:
+        """Draw `count` independent fields, and return them with their log q."""
+        return self._to_field(*self._sample(key, count))
+
+    def log_prob(self, phi: Float[Array, "batch *lattice"]) -> Float[Array, " batch"]:
+        """Return log q of any fields."""
+        phi = jnp.asarray(phi, dtype=self.scale.dtype)
+        if phi.shape[1:] != self.shape:
+            raise ValueError(f"log_prob takes fields of shape (batch, *{self.shape}), not {phi.shape}")
+        x = batch_last(phi).reshape(-1, len(phi)) / self.scale[...]
+        return self._log_prob(x) - self._log_scale()
+
+    def _sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "site batch"], Float[Array, " batch"]]:
+        raise NotImplementedError
+
+    def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:
+        raise NotImplementedError
+
+    def _move_zero_mode(self, position: str, x: Array, *, inverse: bool = False) -> tuple[Array, Array | float]:
+        """Apply the zero-mode bijection if it sits at this position; return the fields and the log-determinant."""
+        if self.zero_mode is None or self.zero_mode.position != position:
+            return x, 0.0
+        return self.zero_mode.inverse(x) if inverse else self.zero_mode.forward(x)
+
+    def _to_field(self, x: Array, log_q: Array) -> tuple[Array, Array]:
+        return batch_first((x * self.scale[...]).reshape(*self.shape, -1)), log_q - self._log_scale()
+
+    def _log_scale(self) -> Array:
+        return math.prod(self.shape) * jnp.log(self.scale[...].astype(float))
+
+
+def path_sample(model: Any, key: PRNGKeyArray, count: int) -> PathSample:
+    """Sample any model with `sample` and `log_prob` for the path gradient, by its own faster way if it has one."""
+    if hasattr(model, "path_sample"):
+        return model.path_sample(key, count)
+    phi, _ = model.sample(key, count)
+    return PathSample(phi, jax.lax.stop_gradient(model).log_prob(phi))
+
+
+def log_normal(z: Array) -> Array:
+    """Return the standard normal log-density of each entry, less its constant."""
+    return -0.5 * z * z
+
+
+def log_prior(z: Float[Array, "site batch"]) -> Float[Array, " batch"]:
+    """Return the log-density of white noise."""
+    return site_sum(log_normal(z)) - len(z) * LOG_SQRT_2PI
+
+
+def read_rows(x: Float[Array, "row batch"], rows: Array) -> Array:
+    """Return x[rows] for indices that are known to be in range."""
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,42 @@
+"""The zero-mode bijection."""
+
+import math
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float
+
+from lattice_flows.bijections import Stack, StackSpec
+
+_GAIN = 4.0
+
+
+class ZeroMode(nnx.Module):
+    """An odd analytic bijection f of u = Σx/√n over n sites, which leaves every other Fourier mode alone.
+
+    x → x + (f(u) − u)/√n, with log-determinant log f′(u). Its `position` in a flow is "latent", on the noise,
+    or "field", on the sites that coupling layers have made of that.
+    """
+
+    def __init__(self, position: str, families: tuple[str, ...]) -> None:
+        self.position, self.stack = position, StackSpec(families)
+        self.raw = nnx.Param(jnp.zeros((self.stack.n_even, 1), jnp.float32))
+
+    def bijection(self) -> Stack:
+        """Return f."""
+        return self.stack.build(_GAIN * self.raw[...], [0.0] * self.stack.n_odd)
+
+    def forward(self, x: Float[Array, "site batch"]) -> tuple[Array, Array]:
+        """Return the moved fields and the log-determinant."""
+        return self._move(x, inverse=False)
+
+    def inverse(self, x: Float[Array, "site batch"]) -> tuple[Array, Array]:
+        """Undo `forward`, and return the log-determinant of that."""
+        return self._move(x, inverse=True)
+
+    def _move(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:
+        norm, f = 1 / math.sqrt(len(x)), self.bijection()
+        u = x.sum(0) * norm
+        moved, log_det = f.inverse(u) if inverse else f.forward(u)
+        return x + (moved - u) * norm, log_det

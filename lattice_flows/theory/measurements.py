@@ -1,0 +1,45 @@
+"""What is measured on the fields while sampling, so that analysis needs no stored field."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from lattice_flows.theory.base import Theory
+from lattice_flows.theory.lattice import batch_last, longest_axes, site_sum
+
+
+def measure(theory: Theory, phi: Float[Array, "batch *lattice"]) -> tuple[Array, dict[str, Array]]:
+    """Return the action and the measurements of each field.
+
+    `slice_power` is |Σ_x φ(x) exp(i p x_μ)|²/V for p = 2πk/L, k = 0 … L/2, averaged over the longest axes, as
+    (batch, k); `structure_factor` is its k = 1 entry. `schwinger_dyson` is Σ_x φ ∂S/∂φ / V, whose mean is 1.
+    """
+    f, volume = batch_last(phi), theory.volume
+    action, virial = jax.jvp(theory.action, (phi,), (phi,))
+    slices = jnp.stack(
+        [f.sum(np.delete(range(len(theory.shape)), axis).tolist()).T for axis in longest_axes(theory.shape)]
+    )
+    power = _power(jnp.fft.rfft(slices)).mean(0).astype(float) / volume
+    return action, {
+        "magnetization": slices[0].sum(1, dtype=float) / volume,
+        "phi2": site_sum(f**2) / volume,
+        "phi4": site_sum(f**4) / volume,
+        "action_density": action / volume,
+        "structure_factor": power[:, min(1, power.shape[1] - 1)],
+        "schwinger_dyson": virial / volume,
+        "slice_power": power,
+    }
+
+
+def mode_power(phi: Float[Array, "batch *lattice"]) -> Float[Array, "batch *momentum"]:
+    """Return |Σ_x φ(x) exp(i p·x)|²/V at the momenta of a real FFT over the lattice."""
+    modes = jnp.fft.rfft(phi)
+    for axis in range(1, phi.ndim - 1):  # one at a time, because XLA transforms at most three axes at once
+        modes = jnp.fft.fft(modes, axis=axis)
+    return _power(modes).astype(float) / phi[0].size
+
+
+def _power(modes: Array) -> Array:
+    return modes.real**2 + modes.imag**2
