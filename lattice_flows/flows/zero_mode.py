@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -26,6 +27,11 @@ class ZeroMode(nnx.Module):
     def bijection(self) -> Stack:
         """Return f."""
         return self.stack.build(_GAIN * self.raw[...], [0.0] * self.stack.n_odd)
+
+    def curve(self) -> dict[str, Array]:
+        """Return f on a grid, as `u` and `f`."""
+        u = jnp.linspace(-8, 8, 161, dtype=self.raw.dtype)
+        return {"u": u, "f": jax.jit(lambda self: self.bijection().forward(u)[0])(self)}
 
     def forward(self, x: Float[Array, "site batch"]) -> tuple[Array, Array]:
         """Return the moved fields and the log-determinant."""

@@ -30,6 +30,12 @@ class Theory(ABC):
     def action(self, phi: Any) -> Any:
         """Return S for fields given as (batch, *lattice)."""
 
+    def action_pytree(self) -> Callable[[Any], Any]:
+        """Return `action` as an argument that compiled functions can take."""
+        from jax.tree_util import Partial  # here, so that analysis does not wait for JAX
+
+        return Partial(self.action)
+
     @property
     @abstractmethod
     def symmetric(self) -> bool:
@@ -56,9 +62,9 @@ class CustomAction(Theory):
     name: str
 
     def action(self, phi: Any) -> Any:
-        import jax  # here, so that analysis does not wait for it
+        import jax
 
-        action = jax.vmap(self.function)(jax.numpy.asarray(phi, dtype=float))
+        action = jax.vmap(self.function)(jax.numpy.asarray(phi)).astype(float)
         if action.shape != phi.shape[:1]:
             raise ValueError(f"the action must return one number for a field, not shape {action.shape[1:]}")
         return action

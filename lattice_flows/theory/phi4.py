@@ -1,6 +1,7 @@
 """The φ⁴ action in its three conventions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -80,9 +81,12 @@ class Phi4(Theory):
     def action(self, phi: Any) -> Any:
         if phi.shape[1:] != self.shape:
             raise ValueError(f"the action takes fields of shape (batch, *{self.shape}), not {phi.shape}")
-        xp, f, c = phi.__array_namespace__(), batch_last(phi), self.coefficients
-        gradient = sum((xp.roll(f, 1, axis=mu) - f) ** 2 for mu in range(len(self.shape)))
-        return site_sum(c.kinetic * gradient + f * (f * (c.quadratic + c.quartic * f * f) - c.field))
+        return _action(self.coefficients, phi)
+
+    def action_pytree(self) -> Callable[[Any], Any]:
+        from jax.tree_util import Partial
+
+        return Partial(_action, self.coefficients)  # the couplings are data, so one compilation serves a whole scan
 
     @property
     def symmetric(self) -> bool:
@@ -96,3 +100,9 @@ class Phi4(Theory):
 
     def to_dict(self) -> dict[str, Any]:
         return {"shape": list(self.shape), **self.couplings, **({"h": self.h} if self.h else {})}
+
+
+def _action(c: Coefficients, phi: Any) -> Any:
+    xp, f = phi.__array_namespace__(), batch_last(phi)
+    gradient = sum((xp.roll(f, 1, axis=mu) - f) ** 2 for mu in range(f.ndim - 1))
+    return site_sum(c.kinetic * gradient + f * (f * (c.quadratic + c.quartic * f * f) - c.field))

@@ -1,0 +1,17 @@
+from .analysis.estimate import Estimate as Estimate
+from .analysis.observables import estimate as estimate
+from .analysis.observables import measure as measure
+from .analysis.summary import Analysis as Analysis
+from .analysis.summary import analyze as analyze
+from .analysis.table import estimate_series as estimate_series
+from .storage import Ensemble as Ensemble
+from .storage import load_ensemble as load_ensemble
+from .theory import CustomAction as CustomAction
+from .theory import Phi4 as Phi4
+from .workflow.api import sample as sample
+from .workflow.api import train as train
+from .workflow.devices import use_all_cores as use_all_cores
+from .workflow.job import Interrupted as Interrupted
+from .workflow.model import Model as Model
+from .workflow.model import load_model as load_model
+from .workflow.run import run as run

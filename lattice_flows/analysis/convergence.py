@@ -1,0 +1,54 @@
+"""Whether chains move, and whether they agree."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtri
+
+_MAX_RANKED = 2**17
+
+
+def longest_run(slabs: Iterable[np.ndarray]) -> int:
+    """Return the longest run of True along any chain, given consecutive (chain, draw) slabs."""
+    longest, open_run = 0, np.zeros((1, 1), int)
+    for slab in slabs:
+        position = np.arange(1, slab.shape[1] + 1)
+        runs = position - np.maximum.accumulate(np.where(slab, -open_run, position), axis=1)
+        longest, open_run = max(longest, int(runs.max())), runs[:, -1:]
+    return longest
+
+
+def r_hat(series: Float[np.ndarray, "chain draw"]) -> float:
+    """Rank-normalized split R̂ (Vehtari et al., arXiv:1903.08008): the larger of its bulk and folded forms."""
+    series = series[:, : int(np.isfinite(series).sum(1).min())]
+    series = series[:, :: max(min(series.size // _MAX_RANKED, series.shape[1] // 256), 1)]
+    half = series.shape[1] // 2
+    if half < 2:
+        return math.nan
+    split = np.concatenate([series[:, :half], series[:, -half:]])
+
+    def ranked(values: np.ndarray) -> float:
+        _, kind, ties = np.unique(values, return_inverse=True, return_counts=True)
+        z = ndtri((np.cumsum(ties) - (ties - 1) / 2 - 0.375) / (values.size + 0.25))[kind].reshape(values.shape)
+        within = z.var(1, ddof=1).mean()
+        return math.sqrt((half - 1) / half + z.mean(1).var(ddof=1) / within) if within > 1e-20 else math.inf
+
+    return max(ranked(split), ranked(abs(split - np.median(split))))
+
+
+def early_drift(series: Float[np.ndarray, "chain draw"], tau: float) -> float:
+    """Return by how many σ the start of the chains differs from their later half; `tau` is in points."""
+    length = int(np.isfinite(series).sum(1).min())
+    late = series[:, length // 2 : length]
+    if length < 8 or not late.std() > 0:
+        return math.nan
+
+    def pull(count: int) -> float:
+        variance = late.var() * (min(2 * tau / count, 1) / len(series) + 2 * tau / late.size)
+        return abs(series[:, :count].mean() - late.mean()) / math.sqrt(variance)
+
+    # Several lengths, since a transient may be short and strong or long and weak. Each holds enough draws
+    # for its mean to be nearly normal.
+    return max(pull(count) for count in {max(length // share, min(-(-64 // len(series)), length // 2)) for share in (2, 8, 32, 128)})

@@ -1,0 +1,166 @@
+"""The standard analysis of an ensemble."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lattice_flows.analysis import convergence, display
+from lattice_flows.analysis.estimate import Estimate, strict
+from lattice_flows.analysis.observables import Source, chain_table, read_slabs, standard
+from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size
+from lattice_flows.analysis.verdict import SLOW, problems
+from lattice_flows.analysis.weights import TargetSide, Weights
+from lattice_flows.storage import Ensemble, load_ensemble
+from lattice_flows.storage.layout import AUDIT, slabs
+
+_LOG_WEIGHT, _ACCEPTED, _HMC_ACCEPTED = "diagnostics/log_weight", "diagnostics/accepted", "diagnostics/hmc_accepted"
+_NO_FLOW = "HMC alone gives no importance weights"
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis:
+    """Observables with errors, diagnostics and a verdict. `analysis["chi"]` is `analysis.observables["chi"]`.
+
+    `importance` holds the same observables from the weighted proposals instead of the chains. The lags of
+    `autocorrelation` are `lag_draws` draws each.
+    """
+
+    theory: dict[str, Any]
+    action: str
+    observables: dict[str, Estimate]
+    importance: dict[str, Estimate]
+    diagnostics: dict[str, Any]
+    autocorrelation: dict[str, np.ndarray]
+    lag_draws: int
+
+    def __getitem__(self, name: str) -> Estimate:
+        return self.observables[name]
+
+    @property
+    def trusted(self) -> bool:
+        return self.diagnostics["trusted"]
+
+    @property
+    def problems(self) -> list[str]:
+        return self.diagnostics["problems"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `analyze --json` prints."""
+        return strict({name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")})
+
+    def __repr__(self) -> str:
+        return display.analysis_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.analysis_html(self)
+
+
+def analyze(ensemble: Source) -> Analysis:
+    """Analyze an ensemble, an ensemble file or a run's folder, in bounded memory."""
+    ensemble = load_ensemble(ensemble)
+    attrs, table = ensemble.attrs, chain_table(ensemble)
+    results = standard(table, ensemble.shape, symmetric=attrs["symmetric"])
+    observables = {name: estimate for name, (estimate, _) in results.items()}
+
+    weights = Weights.of(_series(ensemble, _LOG_WEIGHT))
+    target = _target_side(ensemble, weights)
+    flaw = (target and target.flaw(weights)) or weights.flaw if weights.count else _NO_FLOW
+    log_z = Estimate.unknown(flaw) if flaw else _with_rounding(weights.log_z, ensemble.volume)
+    observables["log_z"] = log_z
+    observables["free_energy_density"] = replace(log_z, mean=-log_z.mean / ensemble.volume, error=log_z.error / ensemble.volume)
+
+    slowest = max((observables[name] for name in SLOW), key=lambda e: math.inf if e.reason else e.tau_int)
+    series = {name: table.series(name) for name in (*SLOW, "magnetization")}
+    diagnostics = {
+        "algorithm": attrs["algorithm"],
+        "chains": ensemble.chains,
+        "draws": ensemble.draws,
+        "ess": weights.ess,
+        "target_ess": target.ess if target else math.nan,
+        "target_log_z": target.log_z if target and not flaw else Estimate.unknown(flaw or "the flow was not audited"),
+        "tail_index": weights.tail_index,
+        "largest_weight": weights.maximum,
+        "nonfinite_proposals": weights.nonfinite,
+        "acceptance": _share(ensemble, _ACCEPTED),
+        "hmc_acceptance": _share(ensemble, _HMC_ACCEPTED),
+        "longest_rejection": convergence.longest_run(_rejected(ensemble, _ACCEPTED)),
+        "tau_int": slowest.tau_int,
+        "tau_int_error": slowest.tau_int_error,
+        "effective_samples": ensemble.draws / (2 * slowest.tau_int),
+        "r_hat": float(np.max([convergence.r_hat(values) for values in series.values()])),
+        "positive_share": table.estimate("positive"),
+        "sampling_seconds": attrs["sampling_seconds"],
+        "training_seconds": attrs["training_seconds"],
+    }
+    facts = {
+        "flow_alone": "flow" in attrs["algorithm"].split("+"),
+        "weight_flaw": flaw,
+        "symmetric": attrs["symmetric"],
+        "shortest": int(ensemble.lengths.min()),
+        "longest_standstill": convergence.longest_run(_rejected(ensemble, _ACCEPTED, _HMC_ACCEPTED)),
+        "drift": max(convergence.early_drift(series[n], max(slowest.tau_int / table.size, 0.5)) for n in SLOW),
+    }
+    found = list(problems(observables, diagnostics, facts))
+    missing = [name for name, value in diagnostics.items() if isinstance(value, float) and not math.isfinite(value)]
+    diagnostics |= {"trusted": not found, "problems": found, "reasons": {n: _reason(n, weights, slowest) for n in missing}}
+    rho = {name: function for name, (_, function) in results.items() if function.size}
+    size = table.size
+    del table, series  # before the proposals take their place in memory
+    importance = _importance(ensemble, weights, flaw, list(results))
+    return Analysis(attrs["theory"], attrs["action"], observables, importance, diagnostics, rho, size)
+
+
+def _series(ensemble: Ensemble, path: str) -> Iterator[np.ndarray]:
+    return (ensemble.read(path, np.s_[:, slab]) for slab in slabs(ensemble.shapes[path], size=2**20))
+
+
+def _share(ensemble: Ensemble, path: str) -> float:
+    return sum(int(slab.sum()) for slab in _series(ensemble, path)) / ensemble.draws if path in ensemble.shapes else math.nan
+
+
+def _rejected(ensemble: Ensemble, *paths: str) -> Iterator[np.ndarray]:
+    """Yield, in slabs, the draws at which none of these moves was accepted."""
+    for slab in slabs(ensemble.shapes[_ACCEPTED], size=2**20):
+        moved = np.any([ensemble.read(path, np.s_[:, slab]) for path in paths if path in ensemble.shapes], axis=0)
+        yield ~moved & (np.arange(slab.start, slab.stop) < ensemble.lengths[:, None])
+
+
+def _target_side(ensemble: Ensemble, own: Weights) -> TargetSide | None:
+    """Weigh the chains' own fields where HMC moved them, and otherwise those of the flow's audit."""
+    if ensemble.attrs["algorithm"] == "mixed":
+        draws = max(MAX_POINTS // 8 // ensemble.chains, 1)
+        return TargetSide.of(ensemble.read("diagnostics/target_log_weight", np.s_[:, :draws]), own)
+    path = f"{AUDIT}/target_log_weight"
+    return TargetSide.of(ensemble.read(path), own) if path in ensemble.shapes else None
+
+
+def _with_rounding(log_z: Estimate, volume: int) -> Estimate:
+    """A flow can be so exact that the float32 rounding of log q outweighs the weights' scatter."""
+    return replace(log_z, error=math.hypot(log_z.error, 1e-7 * volume))
+
+
+def _importance(ensemble: Ensemble, weights: Weights, flaw: str | None, names: list[str]) -> dict[str, Estimate]:
+    if flaw:
+        return {name: Estimate.unknown(flaw) for name in names if name != "schwinger_dyson"}
+
+    def weighted(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        weight = np.exp(columns.pop(_LOG_WEIGHT) - weights.log_mean)
+        if weights.nonfinite:
+            columns = {name: np.where(weight == 0, 0, column) for name, column in columns.items()}
+        return columns | {WEIGHT: weight}
+
+    table = Table(map(weighted, read_slabs(ensemble, "proposals", _LOG_WEIGHT)), bin_size(ensemble.shapes[_LOG_WEIGHT]))
+    results = standard(table, ensemble.shape, symmetric=ensemble.attrs["symmetric"])
+    return {name: estimate for name, (estimate, _) in results.items()}
+
+
+def _reason(name: str, weights: Weights, slowest: Estimate) -> str:
+    """Say why a diagnostic has no value."""
+    if name == "hmc_acceptance":
+        return "the run used no HMC"
+    if name in ("ess", "target_ess", "tail_index", "largest_weight"):
+        return "there are too few distinct weights" if weights.count else _NO_FLOW
+    return slowest.reason or "the chains are too short, or do not move"

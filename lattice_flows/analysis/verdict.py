@@ -1,0 +1,59 @@
+"""The verdict on a run: what is wrong with it, in words that say what to do next."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lattice_flows.analysis.estimate import Estimate
+
+SLOW = ("abs_magnetization", "phi2", "action_density")
+"""The observables whose slowest sets the number of effective samples."""
+_SIGMAS = 4.5
+_LONGER = "raise sample.draws"
+_MIXED = "set sample.algorithm=mixed, or train longer"
+
+
+def problems(observables: Mapping[str, Estimate], diagnostics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[str]:
+    """Yield every reason to distrust the chains' estimates.
+
+    `facts` holds what the diagnostics leave out: `flow_alone` (some chain had no HMC), `weight_flaw`, `symmetric`,
+    `shortest` (chain), `longest_standstill` and `drift` (in σ).
+    """
+    d, better = diagnostics, _MIXED if facts["flow_alone"] else _LONGER
+    if facts["flow_alone"] and facts["weight_flaw"]:
+        yield f"{facts['weight_flaw']}; {_LONGER if 'effective' in facts['weight_flaw'] and d['ess'] > 0.1 else _MIXED}"
+    if d["nonfinite_proposals"] > 1e-3 * d["draws"] and facts["flow_alone"]:
+        yield f"{d['nonfinite_proposals']:,} proposals had no finite weight; check the action, or {_MIXED}"
+    for name in SLOW:
+        if observables[name].reason:
+            yield f"{name} has no estimate: {observables[name].reason}"
+            return
+
+    standstill = facts["longest_standstill"]
+    # A run of n repeats adds n² to a variance that is N·2τ in all: it must not be the bulk of that.
+    if standstill > max(facts["shortest"] / 4, 20) or (standstill > 50 and standstill**2 > d["draws"] * d["tau_int"]):
+        yield f"a chain stood still for {standstill:,} draws; {better}"
+    if d["effective_samples"] < 200:
+        yield f"{d['effective_samples']:.0f} effective samples are too few for a reliable error; {_LONGER}"
+    elif facts["shortest"] < 25 * d["tau_int"]:
+        yield (
+            f"chains of {facts['shortest']:,} draws are short against tau_int = {d['tau_int']:.1f}; "
+            f"{_LONGER}, or lower sample.chains"
+        )
+    # Sound chains have R̂² − 1 = (2τ − 1)/n, for halves of n draws, with a scatter that falls with their number.
+    expected = 4 * d["tau_int"] / facts["shortest"] * (1 + 6 / d["chains"] ** 0.5)
+    if d["r_hat"] ** 2 - 1 > max(0.02, min(expected, 0.2)):
+        yield f"the chains disagree (R-hat {d['r_hat']:.3f}); {better}"
+    if facts["drift"] > _SIGMAS + 0.5:
+        yield f"the chains' first draws lie {facts['drift']:.0f} sigma from their later ones; raise sample.thermalization"
+
+    share = d["positive_share"]
+    if facts["symmetric"] and not _consistent(share, 0.5):
+        found = "one sign" if share.reason else f"M > 0 in {share.mean:.1%} of the draws, not half"
+        yield f"the two peaks are out of balance: {found}; set flow.symmetric=true or sample.algorithm=mixed"
+    identity = observables["schwinger_dyson"]
+    if not _consistent(identity, 1.0):
+        yield f"the Schwinger-Dyson identity <phi dS/dphi> = 1 fails: it is {identity}; {better}"
+
+
+def _consistent(estimate: Estimate, truth: float) -> bool:
+    return abs(estimate.mean - truth) <= _SIGMAS * estimate.error

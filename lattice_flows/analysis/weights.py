@@ -1,0 +1,133 @@
+"""What importance weights say about the flow that proposed them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lattice_flows.analysis.estimate import Estimate
+from lattice_flows.analysis.table import estimate_series
+
+_TAIL = 2**14
+_HEAVY_TAIL = 0.7
+_MIN_EFFECTIVE = 100
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A summary of log-weights. −inf marks a proposal that was not finite, and NaN no proposal at all."""
+
+    count: int
+    nonfinite: int
+    log_mean: float
+    ess: float
+    largest: np.ndarray  # the largest weights over the mean, in rising order
+
+    @classmethod
+    def of(cls, slabs: Iterable[np.ndarray]) -> "Weights":
+        count = nonfinite = 0
+        top, log_sums = np.empty(0), np.full(2, -np.inf)
+        for slab in slabs:
+            finite = slab[np.isfinite(slab)]
+            count += int((~np.isnan(slab)).sum())
+            nonfinite += int(np.isinf(slab).sum())
+            if finite.size:
+                w = np.exp(finite - finite.max())
+                log_sums = np.logaddexp(log_sums, np.log([w.sum(), w @ w]) + finite.max() * np.array([1, 2]))
+                top = np.concatenate([top, finite])
+                top = np.partition(top, -_TAIL)[-_TAIL:] if top.size > _TAIL else top
+        if not top.size:
+            return cls(count, nonfinite, math.nan, math.nan if not count else 0.0, top)
+        log_mean = float(log_sums[0]) - math.log(count)
+        ess = min(math.exp(2 * log_sums[0] - log_sums[1]) / count, 1.0)
+        return cls(count, nonfinite, log_mean, ess, np.exp(np.sort(top) - log_mean))
+
+    @property
+    def maximum(self) -> float:
+        """The largest weight over the mean."""
+        return float(self.largest[-1]) if self.largest.size else math.nan
+
+    @property
+    def tail_index(self) -> float:
+        """Pareto's k of the largest weights (Vehtari et al., arXiv:1507.02646): moments exist below order 1/k."""
+        size = int(min(self.count / 5, 3 * math.sqrt(self.count), self.largest.size - 1))
+        excess = self.largest[-size:] - self.largest[-size - 1] if size >= 10 else np.zeros(1)
+        quartile = excess[max(int(size / 4 + 0.5) - 1, 0) % len(excess)]
+        if quartile <= 0:
+            return math.nan
+        # Zhang and Stephens (2009): average the scale over its profile likelihood.
+        grid = 30 + math.isqrt(size)
+        theta = 1 / excess[-1] + (1 - np.sqrt(grid / (np.arange(grid) + 0.5))) / (3 * quartile)
+        k = np.log1p(-theta[:, None] * excess).mean(1)
+        likelihood = size * (np.log(-theta / k) - k - 1)
+        return float(np.log1p(-np.average(theta, weights=np.exp(likelihood - likelihood.max())) * excess).mean())
+
+    @property
+    def heavy_tailed(self) -> bool:
+        """Whether single weights matter to the variance and the tail promises larger ones.
+
+        The index alone would also condemn weights that all lie within a few percent of each other.
+        """
+        share = self.maximum**2 * self.ess / max(self.count, 1)  # of the largest weight in Σw²
+        return (self.tail_index > _HEAVY_TAIL and self.maximum > 20) or (share > 0.5 and self.maximum > 20)
+
+    @property
+    def flaw(self) -> str | None:
+        """Why estimates from these weights cannot be trusted, if they cannot."""
+        if self.heavy_tailed:
+            return f"the weights have a heavy tail (index {self.tail_index:.2f}, largest {self.maximum:.3g} times the mean)"
+        if not self.count * self.ess >= _MIN_EFFECTIVE:
+            return f"the weights amount to fewer than {_MIN_EFFECTIVE} effective samples"
+        return None
+
+    @property
+    def log_z(self) -> Estimate:
+        """log ⟨w⟩, with the error of independent draws."""
+        error = math.sqrt(max(1 / self.ess - 1, 0) / max(self.count - 1, 1))
+        return Estimate(self.log_mean, error, 0.5, 0.0)
+
+
+@dataclass(frozen=True)
+class TargetSide:
+    """The weights of fields that come from the target, not from the flow."""
+
+    ess: float
+    log_z: Estimate
+    missed: float  # the share of the target whose weight exceeds every proposal's, and by far the mean
+
+    @classmethod
+    def of(cls, log_weight: np.ndarray, own: Weights) -> "TargetSide":
+        """`log_weight` is (chain, draw). Under the target, ⟨w⟩/Z = 1/ESS and ⟨1/w⟩ = 1/Z."""
+        log_weight = log_weight[~np.isnan(log_weight).all(1)]
+        found = log_weight[~np.isnan(log_weight)]
+        if not np.isfinite(found).any() or math.isnan(own.log_mean):
+            return cls(0.0, Estimate.unknown("the flow gives no finite weight"), 1.0)
+        inverse = estimate_series(np.exp(found.min() - log_weight))
+        with np.errstate(over="ignore"):
+            relative = np.exp(found - own.log_mean)
+            ess = float(1 / (np.exp(found - found.min()).mean() * np.exp(found.min() - found).mean()))
+        log_z = Estimate(float(found.min() - np.log(inverse.mean)), inverse.error / inverse.mean, reason=inverse.reason)
+        return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()))
+
+    def flaw(self, own: Weights) -> str | None:
+        """Why the flow's own weights mislead, if they do."""
+        if self.missed > 0:
+            return (
+                f"the flow misses part of the distribution: {self.missed:.1%} of independent HMC fields "
+                "have weights far above any proposal's"
+            )
+        if self.ess < own.ess / 4 and self.ess < 0.1:
+            return f"the ESS is {own.ess:.1%} on the flow's proposals but {self.ess:.1%} on independent HMC fields"
+        gap = self.log_z.mean - own.log_mean
+        if own.ess > 0.2 and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + 0.05:
+            return f"log Z differs by {gap:.2f} between the flow's proposals and independent HMC fields"
+        return None
+
+
+def choose_algorithm(log_weight: np.ndarray, target_log_weight: np.ndarray) -> str:
+    """Return "flow" if a flow's weights are sound from both sides, and "mixed" if it needs HMC's help."""
+    own = Weights.of([log_weight])
+    target = TargetSide.of(target_log_weight, own)
+    sound = not own.flaw and not target.flaw(own) and min(own.ess, target.ess) >= 0.25 and not own.nonfinite
+    return "flow" if sound else "mixed"

@@ -1,0 +1,112 @@
+"""The command line: argument parsing only. Modules are imported on demand, so that errors come at once."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 75
+
+app = typer.Typer(
+    help="Sample lattice phi^4 theory exactly with normalizing flows.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    gpu = "gpu"
+
+
+Config = Annotated[str, typer.Argument(help="A TOML file, or the name of a preset.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as theory.lam=5.")]
+Folder = Annotated[Path, typer.Option("--out", help="The folder to work in.")]
+Source = Annotated[Path, typer.Argument(help="A run's folder, or an ensemble file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
+DeviceOption = Annotated[Device, typer.Option(case_sensitive=False, help="With gpu, stop if there is none.")]
+Cores = Annotated[int | None, typer.Option(min=1, help="CPU devices; one for each usable core by default.")]
+TimeLimit = Annotated[float | None, typer.Option(min=0, help="Save and stop after so many seconds, with status 75.")]
+
+
+def _stage(stage: Any) -> Callable[..., None]:
+    def command(
+        config: Config,
+        out: Folder,
+        overrides: Overrides = None,
+        as_json: Json = False,
+        device: DeviceOption = Device.auto,
+        cores: Cores = None,
+        time_limit: TimeLimit = None,
+        distributed: Annotated[bool, typer.Option("--distributed", help="Join the other tasks of this srun.")] = False,
+        coordinator: Annotated[str | None, typer.Option(help="HOST:PORT of rank 0, to join without srun.")] = None,
+        processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many.")] = None,
+        rank: Annotated[int | None, typer.Option(min=0, help="With --coordinator: which one this is.")] = None,
+    ) -> None:
+        from lattice_flows.workflow import devices, signals
+        from lattice_flows.workflow.job import Job
+
+        job, cluster = Job(time_limit=time_limit), devices.Cluster(coordinator, processes, rank)
+        together = distributed or cluster != devices.Cluster()
+        start = partial(devices.start, device, cluster if together else None, cores)
+
+        def work() -> Any:
+            from lattice_flows.workflow.run import Run
+
+            return Run(config, overrides or (), out, stage).execute(job, start, together=together)
+
+        _show(signals.supervised(work, job), as_json)
+
+    return command
+
+
+app.command("run", help="Train, sample and analyze. Run it again to resume or extend.")(_stage("run"))
+app.command("train", help="Train only.")(_stage("train"))
+app.command("sample", help="Sample with the folder's model.")(_stage("sample"))
+
+
+@app.command()
+def analyze(source: Source, as_json: Json = False) -> None:
+    """Print observables with errors, diagnostics and a verdict."""
+    from lattice_flows.analysis import summary
+
+    _show(summary.analyze(source), as_json)
+
+
+def _show(result: Any, as_json: bool) -> None:
+    if result is not None:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else result)
+
+
+def main() -> None:
+    """Run a command, and turn every expected failure into one line and an exit status."""
+    from lattice_flows.workflow.job import Interrupted
+
+    try:
+        app()
+    except Interrupted as stop:
+        _leave(f"{stop}; the same command resumes", EXIT_INTERRUPTED)
+    except (ValueError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
+        _leave(f"error: {_message(error)}", EXIT_BAD_INPUT)
+    except (OSError, MemoryError, FloatingPointError) as error:
+        _leave(f"error: {_message(error)}", EXIT_FAILED)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def _leave(message: str, status: int) -> None:
+    sys.stdout.flush()
+    print(message, file=sys.stderr, flush=True)
+    os._exit(status)  # an ordinary exit would wait for a compilation, or for the other processes

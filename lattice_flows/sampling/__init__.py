@@ -1,0 +1,1 @@
+"""Markov chain kernels, and the driver that runs them on all devices."""

@@ -1,0 +1,179 @@
+"""Files that are whole or absent, carry their format, and are checked when read."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import h5py
+import numpy as np
+
+FORMAT_VERSION = 1
+_STRUCTURED = {"theory", "config", "versions", "devices", "free_field", "seeds", "sources", "analysis", "progress"}
+"""Attributes that are stored as JSON."""
+_HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
+_CHUNK_BYTES = 2**20
+
+
+class Record(NamedTuple):
+    """The whole content of a file: attributes, and arrays by their path."""
+
+    attrs: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def group(self, name: str) -> dict[str, np.ndarray]:
+        """Return the arrays below one group, by the rest of their path."""
+        return {k.removeprefix(f"{name}/"): v for k, v in self.arrays.items() if k.startswith(f"{name}/")}
+
+
+def grouped(name: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Put arrays below one group: the opposite of `Record.group`."""
+    return {f"{name}/{key}": np.asarray(value) for key, value in arrays.items()}
+
+
+@contextmanager
+def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
+    """Yield a temporary file that takes the place of `path` once all of it is on disk."""
+    path = Path(path)
+    if not overwrite and path.exists():
+        raise FileExistsError(f"{path} exists already; remove it, or choose another name")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with temporary.open("w+b") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # or a power cut could undo the renaming, but not the deletions that rely on it
+    finally:
+        os.close(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what `atomic` left behind when its process was killed."""
+    for path in folder.glob(".*.????????.tmp"):
+        path.unlink()
+
+
+def create(stream: IO[bytes], kind: str) -> h5py.File:
+    """Begin a file of one kind: "model", "checkpoint" or "ensemble"."""
+    file = h5py.File(stream, "w", libver=_HDF5)
+    write_attrs(file, {"format": f"lattice_flows {kind}", "format_version": FORMAT_VERSION})
+    return file
+
+
+def reopen(stream: IO[bytes]) -> h5py.File:
+    """Add to a file that `atomic` has yet to put in place."""
+    return h5py.File(stream, "r+", libver=_HDF5)
+
+
+def create_array(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
+    """Add a checksummed array, in chunks that span the first axis and a stretch of the second."""
+    if not shape or not math.prod(shape):
+        return file.create_dataset(name, shape, dtype)
+    room = max(_CHUNK_BYTES // (np.dtype(dtype).itemsize * math.prod(shape[2:])), 1)
+    chunks = list(shape)
+    for axis, length in enumerate(shape[:2]):
+        chunks[axis] = -(-length // -(-length // room))
+        room = max(room // chunks[axis], 1)
+    fill = np.nan if np.issubdtype(dtype, np.floating) else None
+    return file.create_dataset(name, shape, dtype, chunks=tuple(chunks), fletcher32=True, fillvalue=fill)
+
+
+def write_arrays(file: h5py.File, arrays: Mapping[str, Any]) -> None:
+    for name, value in arrays.items():
+        create_array(file, name, np.shape(value), np.asarray(value).dtype)[...] = value
+
+
+def write_attrs(file: h5py.File, attrs: Mapping[str, Any]) -> None:
+    file.attrs.update({name: json.dumps(value) if name in _STRUCTURED else value for name, value in attrs.items()})
+
+
+def save_record(path: Path, kind: str, record: Record, *, overwrite: bool = True) -> None:
+    with atomic(path, overwrite=overwrite) as stream, create(stream, kind) as file:
+        write_attrs(file, record.attrs)
+        write_arrays(file, record.arrays)
+
+
+class Reader:
+    """An open file of ours. It takes no lock, and keeps its content even if a run replaces the file meanwhile."""
+
+    def __init__(self, source: str | Path | IO[bytes], *kinds: str) -> None:
+        self._stream = Path(source).open("rb") if isinstance(source, str | Path) else source  # noqa: SIM115
+        self.name = str(source) if isinstance(source, str | Path) else "the ensemble"
+        try:
+            self._open(kinds)
+        except ValueError:
+            self.close()
+            raise
+
+    def _open(self, kinds: tuple[str, ...]) -> None:
+        self._stream.seek(0)
+        if self._stream.read(8) != b"\x89HDF\r\n\x1a\n":
+            raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}: it is no HDF5 file")
+        with self._checked():
+            self._file = h5py.File(self._stream, "r")
+            found, version = str(self._file.attrs.get("format")), self._file.attrs.get("format_version")
+        self.kind = found.removeprefix("lattice_flows ")
+        if found not in [f"lattice_flows {kind}" for kind in kinds]:
+            actual = f"a lattice_flows {self.kind}" if self.kind != found else "another program's HDF5 file"
+            raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}, but {actual}")
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.name} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+                "upgrade lattice_flows"
+            )
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        with self._checked():
+            self.attrs = {name: _decode(name, value) for name, value in self._file.attrs.items()}
+            self._file.visititems(lambda k, v: self.shapes.update({k: v.shape}) if hasattr(v, "shape") else None)
+
+    def read(self, name: str, index: Any = ()) -> np.ndarray:
+        """Return an array, or the part of it that `index` selects."""
+        if name not in self.shapes:
+            raise ValueError(f"{self.name} holds no /{name}")
+        with self._checked():
+            return np.asarray(self._file[name][index])
+
+    def record(self) -> Record:
+        """Read everything."""
+        return Record(dict(self.attrs), {name: self.read(name) for name in self.shapes})
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            reason = str(error).splitlines()[0]
+            raise ValueError(f"{self.name} is truncated or damaged ({reason}); restore it from a copy") from error
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        self._stream.close()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _decode(name: str, value: Any) -> Any:
+    return json.loads(value) if name in _STRUCTURED else np.asarray(value).tolist()
+
+
+def load_record(path: str | Path, kind: str) -> Record:
+    with Reader(path, kind) as reader:
+        return reader.record()

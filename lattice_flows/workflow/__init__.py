@@ -1,0 +1,1 @@
+"""Configuration, run folders, scans, devices and signals."""

@@ -1,0 +1,83 @@
+"""Training and sampling from Python, with no files to manage."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from lattice_flows.storage import Ensemble
+from lattice_flows.storage.layout import ENSEMBLE
+from lattice_flows.theory import Theory
+from lattice_flows.workflow import defaults
+from lattice_flows.workflow.job import Job
+from lattice_flows.workflow.model import Model, describe, load_model
+from lattice_flows.workflow.run import check_training_ensemble
+from lattice_flows.workflow.sample import resolve_sampling, sample_into
+from lattice_flows.workflow.settings import FlowSettings, Settings, validated
+from lattice_flows.workflow.train import train_model
+
+
+def train(
+    theory: Theory,
+    *,
+    seed: int = 0,
+    start_from: Model | str | Path | None = None,
+    ensemble: str | Path | None = None,
+    flow: nnx.Module | None = None,
+    progress: bool = True,
+    **keys: Any,
+) -> Model:
+    """Train a flow for a theory. `keys` are those of a configuration's [flow] and [train], such as `steps`.
+
+    `start_from` is a model, its file or a preset's name. `ensemble` is a file whose fields to learn from, by
+    forward KL. `flow` is a module of your own with `sample` and `log_prob`, to train in place of a built-in one.
+    """
+    if not isinstance(theory, Theory):
+        raise TypeError(f"train takes a theory, such as Phi4((20, 20), m2=-4.0, lam=4.807), not {theory!r}")
+    of_flow = {key: keys.pop(key) for key in list(keys) if key in FlowSettings.model_fields}
+    if flow is not None and (of_flow or start_from is not None):
+        raise ValueError(f"a flow of your own takes no {next(iter(of_flow), 'start_from')}")
+    name = start_from and ("a model in memory" if isinstance(start_from, Model) else str(start_from))
+    keys |= {"start_from": name, "ensemble": ensemble and str(ensemble)}
+    settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
+    if ensemble is not None:
+        check_training_ensemble(theory, str(ensemble))
+    parent = start_from if isinstance(start_from, Model | None) else load_model(start_from)
+    settings = defaults.resolve(theory, settings, parent and describe(parent.theory, parent.settings)["config"])
+    if flow is not None:
+        settings = settings.replace(flow=FlowSettings())
+    defaults.check_resources(theory, settings, Path(), new_draws=0)
+    return train_model(theory, settings, Job(progress), parent=parent, flow=flow)
+
+
+def sample(
+    source: Model | Theory,
+    *,
+    seed: int = 0,
+    observables: Mapping[str, Callable[[Any], Any]] | None = None,
+    progress: bool = True,
+    **keys: Any,
+) -> Ensemble:
+    """Sample with a trained model, or a bare theory with HMC. `keys` are those of [sample], such as `draws`.
+
+    `observables` are further functions of one field, written with jax.numpy, to measure on every draw. The ensemble
+    lives in a temporary file until you `save` it.
+    """
+    if not isinstance(source, Model | Theory):
+        raise TypeError(f"sample takes a Model or a theory, not {source!r}; load_model reads a file or a preset")
+    theory, model = (source.theory, source) if isinstance(source, Model) else (source, None)
+    given = validated(Settings, {"seed": seed, "sample": keys})
+    if model is None and given.sample.algorithm in ("flow", "mixed"):
+        raise ValueError(f"the algorithm {given.sample.algorithm!r} needs a model; pass the result of train(theory)")
+    for name in observables or {}:
+        if not name.isidentifier() or name in ("chain", "draw", "weight", "positive"):
+            raise ValueError(f"{name!r} cannot name an observable; choose another, of letters, digits and underscores")
+    given = defaults.resolve(theory, given, None)
+    settings = (model.settings if model else given).replace(seed=given.seed, sample=given.sample)
+    settings = resolve_sampling(theory, model, settings)
+    with tempfile.TemporaryDirectory(prefix="lattice_flows_", ignore_cleanup_errors=True) as folder:
+        defaults.check_resources(theory, settings, Path(folder), new_draws=settings.sample.draws)
+        sample_into(Path(folder), theory, model, settings, Job(progress), observables)
+        return Ensemble((Path(folder) / ENSEMBLE).open("rb"))  # the open file outlives its name

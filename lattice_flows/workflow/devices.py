@@ -1,0 +1,91 @@
+"""What must be set before JAX starts."""
+
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+
+class Cluster(NamedTuple):
+    """How processes find each other. What is left out comes from SLURM's or Open MPI's environment."""
+
+    coordinator: str | None = None
+    processes: int | None = None
+    rank: int | None = None
+
+
+def use_all_cores(cores: int | None = None) -> None:
+    """Give JAX one CPU device for each core, and a private cache of compiled programs.
+
+    Call it before anything uses JAX. Results are right without it, but a CPU then works at the speed of one core.
+    Settings that you have given JAX yourself are kept.
+    """
+    import jax
+
+    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if cores is not None or not chosen:
+        process = psutil.Process()
+        usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+        try:
+            jax.config.update("jax_num_cpu_devices", cores or usable)
+        except RuntimeError as error:
+            raise RuntimeError("JAX has started already; call use_all_cores() first, after a restart") from error
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lattice_flows"
+        try:
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:  # compute nodes may have no home to write to, and the cache only saves time
+            return
+        # JAX runs whatever it finds there, so nobody else may write to it.
+        if cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o022 and os.access(cache, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def start(device: str = "auto", cluster: Cluster | None = None, cores: int | None = None) -> int:
+    """Start JAX for a command, on a device that is "auto", "cpu" or "gpu"; return this process's rank."""
+    import jax
+
+    use_all_cores(cores)
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if cluster is not None:
+        _join(cluster)
+    if device == "gpu" and jax.default_backend() != "gpu":
+        raise ValueError(
+            "--device gpu was given, but JAX finds no GPU; install the cuda extra, and ask the scheduler for one"
+        )
+    return jax.process_index()
+
+
+def _join(cluster: Cluster) -> None:
+    import jax
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    # JAX would take the GPU numbered as the task, which a task that sees only its own GPU does not have.
+    own_gpu = [0] if visible and "," not in visible else None
+    loopback = cluster.coordinator is not None and cluster.coordinator.startswith(("localhost:", "127.0.0.1:"))
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    try:
+        jax.distributed.initialize(
+            *cluster,
+            local_device_ids=own_gpu,
+            coordinator_bind_address=cluster.coordinator if loopback else None,
+            cluster_detection_method="deactivate" if None not in cluster else None,
+        )
+    except ValueError as error:
+        raise ValueError(f"--distributed needs srun, or --coordinator, --processes and --rank: {error}") from error
+
+
+def provenance() -> dict[str, Any]:
+    """Return the attributes that say what made a file."""
+    import jax
+
+    packages = ("lattice_flows", "jax", "jaxlib", "flax", "optax", "numpy", "h5py")
+    return {
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
+        "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count(), "processes": jax.process_count()},
+    }

@@ -1,0 +1,165 @@
+"""The keys of a configuration, and their checks. A key left as None is chosen for the lattice and the machine."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+MAX_DRAWS = 2 * 10**9
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    if isinstance(value, str) and not value.isdigit():
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("give a number, with no separator but a decimal point") from None
+    return value
+
+
+def _name(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_number)]
+Named = BeforeValidator(_name)
+Family = Annotated[Literal["rational", "sinh", "cubic", "affine"], Named]
+ByLevel = Annotated[list[Annotated[Count, Field(ge=1, le=256)]], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_case(cls, values: Any) -> Any:
+        return lower_keys(values) if isinstance(values, Mapping) else values
+
+    def filled(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which the keys that are None have these values."""
+        return self.model_copy(update={k: v for k, v in values.items() if getattr(self, k, "") is None})
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class TheorySettings(Section):
+    shape: list[Count]
+    m2: Real | None = None
+    mu2: Real | None = None
+    kappa: Real | None = None
+    lam: Real | None = None
+    g: Real | None = None
+    h: Real = 0.0
+
+
+class FlowSettings(Section):
+    architecture: Annotated[Literal["multiscale", "checkerboard"], Named] | None = None
+    bijection: Annotated[list[Family], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    depth: Annotated[Count, Field(ge=1, le=64)] | None = None
+    symmetric: bool | None = None
+    zero_mode: bool | None = None
+    zero_mode_position: Annotated[Literal["latent", "field"], Named] | None = None
+    width: ByLevel | None = None
+    neighbours: ByLevel | None = None
+    separation: ByLevel | None = None
+    layers: Annotated[Count, Field(ge=2, le=256)] | None = None
+
+
+class TrainSettings(Section):
+    steps: Annotated[Count, Field(ge=0, le=10**7)] | None = None
+    batch: Annotated[Count, Field(ge=2, le=2**20)] | None = None
+    learning_rate: Annotated[Real, Field(gt=0)] | None = None
+    zero_mode_steps: Annotated[Count, Field(ge=0, le=10**6)] | None = None
+    start_from: str | None = None
+    ensemble: str | None = None
+
+
+class SampleSettings(Section):
+    algorithm: Annotated[Literal["auto", "flow", "hmc", "mixed"], Named] = "auto"
+    draws: Annotated[Count, Field(ge=1, le=MAX_DRAWS)] = 100_000
+    chains: Annotated[Count, Field(ge=1, le=2**16)] | None = None
+    batch: Annotated[Count, Field(ge=1, le=2**24)] | None = None
+    thermalization: Annotated[Count, Field(ge=0, le=10**7)] | None = None
+    fields: bool = True
+    thin: Annotated[Count, Field(ge=1, le=MAX_DRAWS)] | None = None
+
+
+class Settings(Section):
+    """All of a configuration but its theory."""
+
+    seed: Annotated[Count, Field(ge=0, lt=2**63)] = 0
+    flow: FlowSettings = Field(default_factory=FlowSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    sample: SampleSettings = Field(default_factory=SampleSettings)
+
+    def replace(self, **sections: Any) -> Self:
+        return self.model_copy(update=sections)
+
+
+class Configuration(Settings):
+    theory: TheorySettings
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "theory": TheorySettings,
+    "flow": FlowSettings,
+    "train": TrainSettings,
+    "sample": SampleSettings,
+}
+KEYS = ["seed", *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields)]
+
+
+def lower_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys may be typed in any case, but not twice."""
+    lowered: dict[str, Any] = {}
+    for key, value in values.items():
+        if key.lower() in lowered:
+            raise ValueError(f"the key {key.lower()} is given twice, in different letter case")
+        lowered[key.lower()] = lower_keys(value) if isinstance(value, Mapping) else value
+    return lowered
+
+
+def nearest(word: str, choices: list[str]) -> str:
+    """Return the choice most like the word; a key in the wrong section is most like itself."""
+    moved = [choice for choice in choices if choice.split(".")[-1] == word.split(".")[-1]]
+    return difflib.get_close_matches(word, moved or choices, n=1, cutoff=0)[0]
+
+
+def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
+    """Return the settings, or raise a ValueError of one line that names the key at fault."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as failure:
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    key, given = ".".join(part for part in error["loc"] if isinstance(part, str)), error["input"]
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if error["type"] == "extra_forbidden":
+        choices = list(SECTIONS) if isinstance(given, Mapping) and "." not in key else KEYS
+        raise ValueError(f"{key} is not a key of the configuration; did you mean {nearest(key, choices)}?")
+    if error["type"] == "missing":
+        raise ValueError(f"{key} is missing; the least is a [theory] with shape = [20, 20], m2 = -4.0 and lam = 4.807")
+    if error["type"] == "literal_error":
+        names = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        reason = f"did you mean {nearest(str(given), names)}? Choose from {', '.join(names)}"
+    elif error["type"] == "model_type":
+        reason = f"it must be a section, [{key}]"
+    elif key == "theory.shape" and error["type"] == "list_type":
+        reason = "list the side in each dimension, such as [20, 20]"
+    raise ValueError(f"{key} is {given!r}; {reason}" if key else reason)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

@@ -1,0 +1,131 @@
+"""The training stage."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from lattice_flows.flows.build import build_flow, get_arrays
+from lattice_flows.flows.transfer import transfer
+from lattice_flows.sampling.audit import audit
+from lattice_flows.sampling.parallel import device_memory
+from lattice_flows.storage import load_ensemble
+from lattice_flows.storage.files import Record, grouped, load_record, save_record
+from lattice_flows.theory import Theory
+from lattice_flows.theory.gaussian import FreeField, fit_free_field
+from lattice_flows.training.loop import Trainer
+from lattice_flows.training.losses import Loss, forward_kl, reverse_kl
+from lattice_flows.workflow.defaults import training_steps
+from lattice_flows.workflow.devices import provenance
+from lattice_flows.workflow.job import Clock, Interrupted, Job
+from lattice_flows.workflow.model import Model, describe
+from lattice_flows.workflow.settings import Settings
+
+_MAX_SAMPLE_BYTES = 2**29
+
+
+def train_model(
+    theory: Theory,
+    settings: Settings,
+    job: Job,
+    *,
+    parent: Model | None = None,
+    flow: Any = None,
+    checkpoint: Path | None = None,
+) -> Model:
+    """Train a new flow, one that starts from `parent`, or the caller's own `flow`; resume from `checkpoint`."""
+    saved = load_record(checkpoint, "checkpoint") if checkpoint and checkpoint.exists() else None
+    clock = Clock(job, saved.attrs["training_seconds"] if saved else 0.0)
+    settings = settings.replace(train=settings.train.filled({"batch": _default_batch(theory.volume)}))
+    if parent is not None and settings.train.steps == 0 and parent.theory == theory:
+        return replace(parent, settings=settings, training_seconds=clock.seconds)
+
+    free = fit_free_field(theory)
+    if saved:
+        flow = build_flow(free, seed=settings.seed, arrays=saved.group("weights"), **settings.flow.to_dict())
+    elif flow is None:
+        flow = _starting_flow(free, settings, parent)
+    history: dict[str, np.ndarray] = {}
+    if settings.train.steps != 0:
+        job.say("compiling the training step")
+        trainer = _trainer(theory, flow, settings)
+        if saved:
+            trainer.restore(saved.group("trainer"))
+
+        def save() -> None:
+            if checkpoint and job.leader:
+                attrs = describe(theory, settings) | provenance() | {"training_seconds": clock.seconds}
+                arrays = grouped("weights", get_arrays(flow)) | grouped("trainer", trainer.export())
+                save_record(checkpoint, "checkpoint", Record(attrs, arrays))
+
+        _train(trainer, clock, job, save, with_ess=settings.train.ensemble is None)
+        flow, history = trainer.model, trainer.history
+        settings = settings.replace(train=settings.train.filled({"steps": trainer.steps}))
+    job.say("auditing the flow against HMC")
+    return Model(theory, flow, settings, free, audit(theory, flow, free, settings.seed), history, clock.seconds)
+
+
+def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None], *, with_ess: bool) -> None:
+    with job.meter("training") as show:
+        try:
+            while not trainer.done:
+                trainer.advance()
+                ess = f"ESS {trainer.recent('ess'):.1%}  " if with_ess else ""
+                show(trainer.step, trainer.total, f"{ess}loss {trainer.recent('loss'):.3f}")
+                due, stop = clock.poll()
+                if due or trainer.done:
+                    save()
+                if stop:
+                    raise Interrupted(f"stopped at training step {trainer.step:,}")
+        except KeyboardInterrupt:
+            save()
+            raise
+
+
+def _default_batch(volume: int) -> int:
+    """A small batch learns most from each field; an accelerator needs a large one to be busy."""
+    if jax.default_backend() == "cpu":
+        return max(32 if volume <= 2048 else 16, 8 * jax.device_count())
+    return jax.device_count() * int(np.clip(min(2**20, device_memory() // 2048) // volume, 16, 1024))
+
+
+def _starting_flow(free: FreeField, settings: Settings, parent: Model | None) -> Any:
+    if parent is not None and settings.train.steps == 0:
+        return parent.flow
+    flow = build_flow(free, seed=settings.seed, **settings.flow.to_dict())
+    if parent is not None:
+        transfer(parent.flow, flow, scale=free.rms / parent.free.rms)
+    return flow
+
+
+def _trainer(theory: Theory, flow: nnx.Module, settings: Settings) -> Trainer:
+    train = settings.train
+    assert train.batch and train.learning_rate
+    weights = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(flow, nnx.Param)))
+    # An accelerator's larger batch takes no longer than a CPU's.
+    cost = min(train.batch, 32) * theory.volume + 2 * weights
+    return Trainer(
+        flow,
+        _loss(theory, train.ensemble),
+        steps=train.steps or partial(training_steps, cost=cost),
+        batch=train.batch,
+        learning_rate=train.learning_rate,
+        seed=settings.seed,
+        first="zero_mode",
+        first_steps=train.zero_mode_steps or 0,
+    )
+
+
+def _loss(theory: Theory, ensemble: str | None) -> Loss:
+    if ensemble is None:
+        return reverse_kl(theory.action_pytree())
+    source = load_ensemble(ensemble)
+    kept = source.fields(np.s_[:0]).shape[1]
+    stride = -(-4 * source.chains * kept * source.volume // _MAX_SAMPLE_BYTES)
+    phi = source.fields(np.s_[:, ::stride]).reshape(-1, *source.shape)
+    return forward_kl(phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])])
