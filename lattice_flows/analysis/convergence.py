@@ -51,4 +51,7 @@ def early_drift(series: Float[np.ndarray, "chain draw"], tau: float) -> float:
 
     # Several lengths, since a transient may be short and strong or long and weak. Each holds enough draws
     # for its mean to be nearly normal.
-    return max(pull(count) for count in {max(length // share, min(-(-64 // len(series)), length // 2)) for share in (2, 8, 32, 128)})
+    return max(
+        pull(count)
+        for count in {max(length // share, min(-(-64 // len(series)), length // 2)) for share in (2, 8, 32, 128)}
+    )

@@ -43,7 +43,10 @@ def html_table(rows: Rows) -> str:
 def _parts(analysis: "Analysis") -> tuple[list[str], Rows, Rows, list[str]]:
     """Return the heading, the two tables, and the notes on what is unknown."""
     d, size = analysis.diagnostics, "x".join(map(str, analysis.theory["shape"]))
-    heading = [analysis.action, f"{size} lattice, {d['draws']:,} draws in {d['chains']} chains, algorithm {d['algorithm']}"]
+    heading = [
+        analysis.action,
+        f"{size} lattice, {d['draws']:,} draws in {d['chains']} chains, algorithm {d['algorithm']}",
+    ]
     weighted = any(not estimate.reason for estimate in analysis.importance.values())
     observables = [["observable", "mean(error)", "tau_int", "importance-weighted"][: 3 + weighted]]
     unknown: dict[str, list[str]] = {}

@@ -37,7 +37,9 @@ def standard(table: Table, shape: tuple[int, ...], *, symmetric: bool) -> dict[s
     derived = formulas(shape, symmetric=symmetric)
     first = ["magnetization", "abs_magnetization", "phi2", "phi4", "action_density", *derived]
     hidden = {*first, "magnetization2", "magnetization4", "positive", WEIGHT}
-    return {name: table.analyze(derived.get(name, name)) for name in first + [n for n in table.names if n not in hidden]}
+    return {
+        name: table.analyze(derived.get(name, name)) for name in first + [n for n in table.names if n not in hidden]
+    }
 
 
 def read_slabs(ensemble: Ensemble, group: str, *extra: str) -> Iterator[dict[str, np.ndarray]]:
@@ -65,7 +67,9 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
     a quantity that is computed draw by draw before averaging: `s2=lambda o: o["action_density"] ** 2`.
     """
     ensemble = load_ensemble(ensemble)
-    table = chain_table(ensemble, lambda slab: {k: _finite(f(slab), slab["magnetization"], k) for k, f in columns.items()})
+    table = chain_table(
+        ensemble, lambda slab: {k: _finite(f(slab), slab["magnetization"], k) for k, f in columns.items()}
+    )
     derived = formulas(ensemble.shape, symmetric=ensemble.attrs["symmetric"])
 
     def function(means: Mapping[str, float]) -> float:
@@ -75,7 +79,9 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
     return table.estimate(function)
 
 
-def measure(ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., float] | None = None) -> Estimate:
+def measure(
+    ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., float] | None = None
+) -> Estimate:
     """Return the mean of a function of one field, over the stored fields.
 
     If the function returns several numbers, `combine` takes their means and returns the quantity wanted.

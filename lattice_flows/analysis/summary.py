@@ -49,7 +49,9 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `analyze --json` prints."""
-        return strict({name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")})
+        return strict(
+            {name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")}
+        )
 
     def __repr__(self) -> str:
         return display.analysis_text(self)
@@ -70,7 +72,9 @@ def analyze(ensemble: Source) -> Analysis:
     flaw = (target and target.flaw(weights)) or weights.flaw if weights.count else _NO_FLOW
     log_z = Estimate.unknown(flaw) if flaw else _with_rounding(weights.log_z, ensemble.volume)
     observables["log_z"] = log_z
-    observables["free_energy_density"] = replace(log_z, mean=-log_z.mean / ensemble.volume, error=log_z.error / ensemble.volume)
+    observables["free_energy_density"] = replace(
+        log_z, mean=-log_z.mean / ensemble.volume, error=log_z.error / ensemble.volume
+    )
 
     slowest = max((observables[name] for name in SLOW), key=lambda e: math.inf if e.reason else e.tau_int)
     series = {name: table.series(name) for name in (*SLOW, "magnetization")}
@@ -105,7 +109,11 @@ def analyze(ensemble: Source) -> Analysis:
     }
     found = list(problems(observables, diagnostics, facts))
     missing = [name for name, value in diagnostics.items() if isinstance(value, float) and not math.isfinite(value)]
-    diagnostics |= {"trusted": not found, "problems": found, "reasons": {n: _reason(n, weights, slowest) for n in missing}}
+    diagnostics |= {
+        "trusted": not found,
+        "problems": found,
+        "reasons": {n: _reason(n, weights, slowest) for n in missing},
+    }
     rho = {name: function for name, (_, function) in results.items() if function.size}
     size = table.size
     del table, series  # before the proposals take their place in memory
@@ -118,7 +126,11 @@ def _series(ensemble: Ensemble, path: str) -> Iterator[np.ndarray]:
 
 
 def _share(ensemble: Ensemble, path: str) -> float:
-    return sum(int(slab.sum()) for slab in _series(ensemble, path)) / ensemble.draws if path in ensemble.shapes else math.nan
+    return (
+        sum(int(slab.sum()) for slab in _series(ensemble, path)) / ensemble.draws
+        if path in ensemble.shapes
+        else math.nan
+    )
 
 
 def _rejected(ensemble: Ensemble, *paths: str) -> Iterator[np.ndarray]:

@@ -79,7 +79,10 @@ class Table:
 
         steps = np.sqrt(np.maximum(np.diag(self._covariance), 0) / self.draws) / 10
         gradient = np.array(
-            [(value(self._means + d) - value(self._means - d)) / (2 * d.sum()) if d.any() else 0 for d in np.diag(steps)]
+            [
+                (value(self._means + d) - value(self._means - d)) / (2 * d.sum()) if d.any() else 0
+                for d in np.diag(steps)
+            ]
         )
         mean, variance = value(self._means), float(gradient @ self._covariance @ gradient)
         if not np.isfinite([mean, variance]).all():

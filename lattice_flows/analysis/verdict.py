@@ -12,7 +12,9 @@ _LONGER = "raise sample.draws"
 _MIXED = "set sample.algorithm=mixed, or train longer"
 
 
-def problems(observables: Mapping[str, Estimate], diagnostics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[str]:
+def problems(
+    observables: Mapping[str, Estimate], diagnostics: Mapping[str, Any], facts: Mapping[str, Any]
+) -> Iterator[str]:
     """Yield every reason to distrust the chains' estimates.
 
     `facts` holds what the diagnostics leave out: `flow_alone` (some chain had no HMC), `weight_flaw`, `symmetric`,

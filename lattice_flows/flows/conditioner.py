@@ -5,7 +5,6 @@ pointwise layers. Every feature is either odd or even in the field, and so is ev
 which makes the layer commute with φ → −φ.
 """
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -61,9 +60,7 @@ class Conditioner(nnx.Module):
 
         taps = np.zeros((networks, width + 1, neighbours + (not symmetric)))
         # A far neighbour matters little, so its weights are learnt in small units and pick up little noise.
-        unit = np.maximum(reach / np.maximum(reach.max(1, keepdims=True), 1e-3), 1e-3) ** float(
-            os.environ.get("FAR", 0.5)
-        )
+        unit = np.sqrt(np.maximum(reach / np.maximum(reach.max(1, keepdims=True), 1e-3), 1e-3))
         self.unit = Fixed(jnp.asarray(np.pad(unit, ((0, 0), (0, int(not symmetric))), constant_values=1), jnp.float32))
         start = (
             random(networks, width, neighbours) * reach[:, None] + 0.7 * random(networks, width, 1) * linear[:, None]

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from lattice_flows.bijections import Stack, StackSpec
+from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.base import LOG_SQRT_2PI, Fixed, log_normal, read_rows
 from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
 from lattice_flows.flows.masks import ABSENT

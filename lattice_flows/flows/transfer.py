@@ -63,13 +63,17 @@ def _match(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return network, np.where(same.any(-1), same.argmax(-1), -1)
 
 
-def _copy(old: Conditioner, new: Conditioner, network: np.ndarray | None = None, column: np.ndarray | None = None) -> None:
+def _copy(
+    old: Conditioner, new: Conditioner, network: np.ndarray | None = None, column: np.ndarray | None = None
+) -> None:
     """Copy the weights, taking each network and each of its stencil's columns from the given place."""
     theirs, ours = get_arrays(old), get_arrays(new)
     count, neighbours = ours["linear"].shape
     network = np.minimum(np.arange(count), len(theirs["linear"]) - 1) if network is None else network
     if column is None:
-        column = np.tile(np.where(np.arange(neighbours) < theirs["linear"].shape[1], np.arange(neighbours), -1), (count, 1))
+        column = np.tile(
+            np.where(np.arange(neighbours) < theirs["linear"].shape[1], np.arange(neighbours), -1), (count, 1)
+        )
     learnt = {name: np.asarray(value)[network] for name, value in old.own_weights().items()}
     taps = np.take_along_axis(learnt["taps"], np.maximum(column, 0)[:, None], axis=2) * (column >= 0)[:, None]
     # A stencil that has lost some neighbours must still answer a uniform field as it did.

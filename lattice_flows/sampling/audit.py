@@ -81,4 +81,6 @@ def _weights(mesh: Mesh, problem: Packed, raw_key: Array, index: Array, given: A
         return log_p[0] - log_q, log_prob[0] - log_q, log_p[1] - log_prob[1]
 
     specs = (SHARED, SHARED, SHARED, SPLIT)
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(problem, raw_key, index, given)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(
+        problem, raw_key, index, given
+    )

@@ -49,8 +49,13 @@ def run_block(layout: Layout, problem: Packed, raw_key: Array, state: State, spa
     The series begin at the start of the batch that holds `first`. A batch's random numbers depend on its
     position alone, and draws outside the span change nothing, so any cut of a run into calls gives the same run.
     """
-    specs: dict[str, Any] = {"in_specs": (SHARED, SHARED, SPLIT, SHARED), "out_specs": (SPLIT, PartitionSpec(None, AXIS))}
-    return jax.shard_map(partial(_block, layout), mesh=layout.mesh, check_vma=False, **specs)(problem, raw_key, state, span)
+    specs: dict[str, Any] = {
+        "in_specs": (SHARED, SHARED, SPLIT, SHARED),
+        "out_specs": (SPLIT, PartitionSpec(None, AXIS)),
+    }
+    return jax.shard_map(partial(_block, layout), mesh=layout.mesh, check_vma=False, **specs)(
+        problem, raw_key, state, span
+    )
 
 
 def _block(layout: Layout, problem: Packed, raw_key: Array, state: State, span: Array) -> tuple[State, Series]:
@@ -93,7 +98,9 @@ def _flow_draws(
     }
 
 
-def _hmc_draw(key: PRNGKeyArray, state: State, target: Target, model: Any, rate: Array) -> tuple[Chains, Tuning, Series]:
+def _hmc_draw(
+    key: PRNGKeyArray, state: State, target: Target, model: Any, rate: Array
+) -> tuple[Chains, Tuning, Series]:
     """One trajectory, followed by one flow proposal if there is a flow."""
     assert state.tuning is not None
     hmc_key, flow_key = jax.random.split(key)

@@ -10,7 +10,18 @@ from jax.tree_util import Partial
 
 from lattice_flows.sampling.block import SPECTRUM_STRIDE, Layout, State, run_block
 from lattice_flows.sampling.hmc import Tuning
-from lattice_flows.sampling.parallel import SPLIT, Packed, all_devices, compile_to_fit, device_memory, from_named, named, place, precise, to_host
+from lattice_flows.sampling.parallel import (
+    SPLIT,
+    Packed,
+    all_devices,
+    compile_to_fit,
+    device_memory,
+    from_named,
+    named,
+    place,
+    precise,
+    to_host,
+)
 from lattice_flows.sampling.state import Target
 from lattice_flows.theory import Theory
 from lattice_flows.theory.gaussian import FreeField

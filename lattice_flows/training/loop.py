@@ -93,7 +93,9 @@ class Trainer:
         weights, each = self._stepper.advance(state.weights, state.step, self._rates(state.step + np.arange(BLOCK)))
         with np.errstate(all="ignore"):
             w = np.exp(each.min(1, keepdims=True) - each)
-            self._rows[state.step :] = np.stack([each.mean(1), each.var(1), w.mean(1) ** 2 / (w * w).mean(1)], 1).tolist()
+            self._rows[state.step :] = np.stack(
+                [each.mean(1), each.var(1), w.mean(1) ** 2 / (w * w).mean(1)], 1
+            ).tolist()
         state = state._replace(weights=weights, step=state.step + BLOCK)
         if not state.steps and state.step >= self._first_steps + PILOT:
             assert callable(self._choose)
@@ -120,7 +122,7 @@ class Trainer:
         """Rise, hold for a fifth of the run but no longer than the pilot, then fall linearly."""
         main, steps = numbers - self._first_steps, self.steps or 5 * PILOT
         rise = np.minimum((np.where(main < 0, numbers, main) + 1) / _WARM_UP, 1)
-        fall = np.clip((steps - main) / (steps - min(PILOT, steps // 5)), 0, 1) ** 1.0
+        fall = np.clip((steps - main) / (steps - min(PILOT, steps // 5)), 0, 1)
         fall = fall if self.steps else np.ones(len(numbers))
         moving = np.where(main[:, None] < 0, self._early, True)
         return self._rate * 0.5**self._state.setbacks * (rise * fall)[:, None] * moving

@@ -59,11 +59,21 @@ def refresh_bases(state: SoapState) -> SoapState:
     """Move to the eigenvectors of the present covariances, and carry the moments over."""
 
     def refreshed(m: _Moments) -> _Moments:
-        u, v = (jax.lax.linalg.eigh(c, symmetrize_input=False)[0] for c in m.covariances)
+        u, v = map(_eigenvectors, m.covariances)
         a, b = u.mT @ m.bases[0], m.bases[1].mT @ v
         return _Moments(a @ m.first @ b, (a * a) @ m.second @ (b * b), m.covariances, (u, v))
 
     return state._replace(moments=[refreshed(m) for m in state.moments])
+
+
+def _eigenvectors(matrices: Array) -> Array:
+    def solve(matrix: Array) -> Array:
+        return jax.lax.linalg.eigh(matrix, symmetrize_input=False)[0]
+
+    if matrices.shape[-1] == 1:
+        return jnp.ones_like(matrices)
+    # On a CPU, a batched LAPACK call waits for the thread pool that it runs on: one on each core is a deadlock.
+    return jax.lax.platform_dependent(matrices, cpu=lambda stack: jax.lax.map(solve, stack), default=solve)
 
 
 def _stack(leaves: list[Array]) -> list[Array]:

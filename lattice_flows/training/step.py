@@ -68,7 +68,9 @@ class Stepper:
 
 @partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE)
 def _sharded(mesh: Mesh, share: int, *arguments: Any) -> tuple[Weights, Array]:
-    return jax.shard_map(partial(_block, share), mesh=mesh, in_specs=SHARED, out_specs=SHARED, check_vma=False)(*arguments)
+    return jax.shard_map(partial(_block, share), mesh=mesh, in_specs=SHARED, out_specs=SHARED, check_vma=False)(
+        *arguments
+    )
 
 
 def _block(

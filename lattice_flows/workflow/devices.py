@@ -87,5 +87,9 @@ def provenance() -> dict[str, Any]:
     packages = ("lattice_flows", "jax", "jaxlib", "flax", "optax", "numpy", "h5py")
     return {
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
-        "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count(), "processes": jax.process_count()},
+        "devices": {
+            "kind": jax.devices()[0].device_kind,
+            "count": jax.device_count(),
+            "processes": jax.process_count(),
+        },
     }

@@ -48,7 +48,9 @@ class Run:
             raise NotADirectoryError(f"{folder} is a file; give a folder for the run")
         begun = (folder / MODEL).exists() or (folder / CHECKPOINT).exists()
         # Once training has begun, the model that it started from is no longer needed, and may be gone.
-        parent = train.start_from and (stored if begun and stored["train"].get("start_from") else parent_config(train.start_from))
+        parent = train.start_from and (
+            stored if begun and stored["train"].get("start_from") else parent_config(train.start_from)
+        )
         settings = reconcile(folder, self.theory, defaults.resolve(self.theory, self._given, parent or None), stored)
         self.settings = settings
         self._needs_model = self.stage == "train" or settings.sample.algorithm != "hmc"
@@ -68,7 +70,9 @@ class Run:
             self.settings = settings.replace(sample=settings.sample.model_copy(update={"draws": kept}))
         self.finished = not self._samples and not (self._trains and self.stage == "train")
         if not self.finished:
-            defaults.check_resources(self.theory, settings, folder, new_draws=self._samples * (settings.sample.draws - drawn))
+            defaults.check_resources(
+                self.theory, settings, folder, new_draws=self._samples * (settings.sample.draws - drawn)
+            )
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0, *, together: bool = False) -> Analysis | None:
         """Do the work. `start` starts JAX and returns the process's rank; `together` says that there are others."""
