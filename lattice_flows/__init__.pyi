@@ -1,6 +1,13 @@
+from .analysis import plots as plots
+from .analysis.correlators import correlators as correlators
 from .analysis.estimate import Estimate as Estimate
+from .analysis.export import export as export
 from .analysis.observables import estimate as estimate
 from .analysis.observables import measure as measure
+from .analysis.report import report as report
+from .analysis.reweighting import reweight as reweight
+from .analysis.scaling import Scan as Scan
+from .analysis.scaling import load_scan as load_scan
 from .analysis.summary import Analysis as Analysis
 from .analysis.summary import analyze as analyze
 from .analysis.table import estimate_series as estimate_series
@@ -11,7 +18,10 @@ from .theory import Phi4 as Phi4
 from .workflow.api import sample as sample
 from .workflow.api import train as train
 from .workflow.devices import use_all_cores as use_all_cores
+from .workflow.info import info as info
 from .workflow.job import Interrupted as Interrupted
+from .workflow.merge import merge as merge
 from .workflow.model import Model as Model
 from .workflow.model import load_model as load_model
 from .workflow.run import run as run
+from .workflow.scan import scan as scan

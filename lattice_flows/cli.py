@@ -3,9 +3,10 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,6 +82,77 @@ def analyze(source: Source, as_json: Json = False) -> None:
     _show(summary.analyze(source), as_json)
 
 
+@app.command()
+def report(
+    source: Source, out: Annotated[Path | None, typer.Option(help="By default, beside the ensemble.")] = None
+) -> None:
+    """Write one HTML page with the verdict, the tables and the plots."""
+    from lattice_flows.analysis.report import report
+
+    out = out or (source / "report.html" if source.is_dir() else source.with_suffix(".html"))
+    report(source, out)
+    print(out)
+
+
+@app.command()
+def info(
+    source: Annotated[str | None, typer.Argument(help="A file, a run's folder or a preset.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a model or an ensemble holds. With no argument, list the presets."""
+    from lattice_flows.workflow.info import info
+
+    _show(info(source), as_json)
+
+
+@app.command()
+def scan(
+    config: Config,
+    out: Folder,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+    time_limit: TimeLimit = None,
+    task: Annotated[int, typer.Option(help="In a job array: which share of the points to run, from 0.")] = 0,
+    tasks: Annotated[int, typer.Option(help="In a job array: how many shares there are.")] = 1,
+) -> None:
+    """Run every combination of the couplings and shapes that are given as lists, and write one table."""
+    from lattice_flows.workflow import devices, signals
+    from lattice_flows.workflow.job import Job
+
+    job = Job(time_limit=time_limit)
+
+    def work() -> Any:
+        from lattice_flows.workflow.scan import Grid
+
+        grid = Grid(config, overrides or (), out, task, tasks)
+        return grid.execute(job, cache(partial(devices.start, device, None, cores)))
+
+    _show(signals.supervised(work, job), as_json)
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[Path], typer.Argument(help="Runs' folders, or ensemble files.")],
+    out: Annotated[Path, typer.Option(help="The new ensemble file.")],
+    as_json: Json = False,
+) -> None:
+    """Join ensembles of one theory that were drawn with different seeds."""
+    from lattice_flows.workflow.merge import merge
+
+    _show(merge(sources, out), as_json)
+
+
+@app.command()
+def export(source: Source, out: Annotated[Path, typer.Option(help="Ending in .csv, .npz or .json.gz.")]) -> None:
+    """Write the series as CSV, as NumPy arrays or as pyerrors' JSON."""
+    from lattice_flows.analysis.export import export
+
+    export(source, out)
+    print(out)
+
+
 def _show(result: Any, as_json: bool) -> None:
     if result is not None:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else result)
@@ -90,6 +162,7 @@ def main() -> None:
     """Run a command, and turn every expected failure into one line and an exit status."""
     from lattice_flows.workflow.job import Interrupted
 
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
     try:
         app()
     except Interrupted as stop:

@@ -25,6 +25,11 @@ _DIAGNOSTICS = {
 }
 
 
+def size(shape: Sequence[int]) -> str:
+    """Write a lattice's shape as 20x20."""
+    return "x".join(map(str, shape))
+
+
 def text_table(rows: Rows) -> str:
     """Align rows in columns."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
@@ -42,10 +47,10 @@ def html_table(rows: Rows) -> str:
 
 def _parts(analysis: "Analysis") -> tuple[list[str], Rows, Rows, list[str]]:
     """Return the heading, the two tables, and the notes on what is unknown."""
-    d, size = analysis.diagnostics, "x".join(map(str, analysis.theory["shape"]))
+    d, lattice = analysis.diagnostics, size(analysis.theory["shape"])
     heading = [
         analysis.action,
-        f"{size} lattice, {d['draws']:,} draws in {d['chains']} chains, algorithm {d['algorithm']}",
+        f"{lattice} lattice, {d['draws']:,} draws in {d['chains']} chains, algorithm {d['algorithm']}",
     ]
     weighted = any(not estimate.reason for estimate in analysis.importance.values())
     observables = [["observable", "mean(error)", "tau_int", "importance-weighted"][: 3 + weighted]]

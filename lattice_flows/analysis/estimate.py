@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -50,7 +52,7 @@ def strict(value: Any) -> Any:
         return value.to_dict()
     if isinstance(value, dict):
         return {name: strict(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | np.ndarray):
         return [strict(entry) for entry in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None

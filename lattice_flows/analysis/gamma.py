@@ -30,7 +30,7 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
 
     def pairs(count: int) -> np.ndarray:
         distinct, repeats = np.unique(lengths, return_counts=True)
-        return sum(k * np.maximum(n - np.arange(count, dtype=float), 0) for n, k in zip(distinct, repeats, strict=True))
+        return repeats @ np.maximum(distinct[:, None] - np.arange(count, dtype=float), 0)
 
     def window(products: np.ndarray) -> int | None:
         lags = np.arange(1, len(products))

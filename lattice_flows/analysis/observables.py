@@ -1,6 +1,7 @@
 """The standard observables as functions of means, and the user's own."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,22 @@ from lattice_flows.storage.layout import FIELDS, is_series, slabs
 
 Source = Ensemble | str | Path
 _SLAB = 2**18
+BUILT_IN = (
+    *("magnetization", "abs_magnetization", "phi2", "phi4", "action_density", "chi", "chi_abs", "binder", "xi"),
+    *("structure_factor", "schwinger_dyson"),
+)
+
+
+class UntrustedWarning(UserWarning):
+    """Numbers were taken from an ensemble whose verdict is not to trust it."""
+
+
+def opened(source: Source) -> Ensemble:
+    """Open an ensemble for a result that carries no verdict of its own."""
+    ensemble = load_ensemble(source)
+    if problems := ensemble.attrs.get("analysis", {}).get("diagnostics", {}).get("problems"):
+        warnings.warn(f"{ensemble.name} is not trusted: {problems[0]}", UntrustedWarning, stacklevel=3)
+    return ensemble
 
 
 def formulas(shape: tuple[int, ...], *, symmetric: bool) -> dict[str, Formula]:
@@ -35,7 +52,7 @@ def formulas(shape: tuple[int, ...], *, symmetric: bool) -> dict[str, Formula]:
 def standard(table: Table, shape: tuple[int, ...], *, symmetric: bool) -> dict[str, tuple[Estimate, np.ndarray]]:
     """Return every observable of a table with its autocorrelation function, in the order of printing."""
     derived = formulas(shape, symmetric=symmetric)
-    first = ["magnetization", "abs_magnetization", "phi2", "phi4", "action_density", *derived]
+    first = [name for name in BUILT_IN if name in derived or name in table.names]
     hidden = {*first, "magnetization2", "magnetization4", "positive", WEIGHT}
     return {
         name: table.analyze(derived.get(name, name)) for name in first + [n for n in table.names if n not in hidden]
@@ -66,7 +83,7 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
     `abs_magnetization`, `magnetization2`, `magnetization4`, `chi`, `chi_abs`, `binder` and `xi`. Each keyword adds
     a quantity that is computed draw by draw before averaging: `s2=lambda o: o["action_density"] ** 2`.
     """
-    ensemble = load_ensemble(ensemble)
+    ensemble = opened(ensemble)
     table = chain_table(
         ensemble, lambda slab: {k: _finite(f(slab), slab["magnetization"], k) for k, f in columns.items()}
     )
@@ -86,7 +103,7 @@ def measure(
 
     If the function returns several numbers, `combine` takes their means and returns the quantity wanted.
     """
-    ensemble = load_ensemble(ensemble)
+    ensemble = opened(ensemble)
     ensemble.fields(np.s_[:0])
     shape = ensemble.shapes[FIELDS]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis import convergence, display
+from lattice_flows.analysis.correlators import Correlators, from_sums
 from lattice_flows.analysis.estimate import Estimate, strict
 from lattice_flows.analysis.observables import Source, chain_table, read_slabs, standard
 from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size
@@ -35,6 +36,7 @@ class Analysis:
     diagnostics: dict[str, Any]
     autocorrelation: dict[str, np.ndarray]
     lag_draws: int
+    correlators: Correlators
 
     def __getitem__(self, name: str) -> Estimate:
         return self.observables[name]
@@ -49,9 +51,9 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `analyze --json` prints."""
-        return strict(
-            {name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")}
-        )
+        parts = {name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")}
+        curves = {name: getattr(self.correlators, name)._asdict() for name in ("zero_momentum", "effective_mass")}
+        return strict(parts | {"correlators": curves | {"reason": self.correlators.reason}})
 
     def __repr__(self) -> str:
         return display.analysis_text(self)
@@ -67,7 +69,7 @@ def analyze(ensemble: Source) -> Analysis:
     results = standard(table, ensemble.shape, symmetric=attrs["symmetric"])
     observables = {name: estimate for name, (estimate, _) in results.items()}
 
-    weights = Weights.of(_series(ensemble, _LOG_WEIGHT))
+    weights = Weights.of(ensemble.slabs(_LOG_WEIGHT))
     target = _target_side(ensemble, weights)
     flaw = (target and target.flaw(weights)) or weights.flaw if weights.count else _NO_FLOW
     log_z = Estimate.unknown(flaw) if flaw else _with_rounding(weights.log_z, ensemble.volume)
@@ -118,18 +120,14 @@ def analyze(ensemble: Source) -> Analysis:
     size = table.size
     del table, series  # before the proposals take their place in memory
     importance = _importance(ensemble, weights, flaw, list(results))
-    return Analysis(attrs["theory"], attrs["action"], observables, importance, diagnostics, rho, size)
-
-
-def _series(ensemble: Ensemble, path: str) -> Iterator[np.ndarray]:
-    return (ensemble.read(path, np.s_[:, slab]) for slab in slabs(ensemble.shapes[path], size=2**20))
+    return Analysis(
+        attrs["theory"], attrs["action"], observables, importance, diagnostics, rho, size, from_sums(ensemble)
+    )
 
 
 def _share(ensemble: Ensemble, path: str) -> float:
     return (
-        sum(int(slab.sum()) for slab in _series(ensemble, path)) / ensemble.draws
-        if path in ensemble.shapes
-        else math.nan
+        sum(int(slab.sum()) for slab in ensemble.slabs(path)) / ensemble.draws if path in ensemble.shapes else math.nan
     )
 
 

@@ -28,7 +28,8 @@ class Table:
     """
 
     def __init__(self, slabs: Iterable[Columns], size: int = 1) -> None:
-        self.size, points, counts = size, [], []
+        self.size, counts = size, []
+        points: list[np.ndarray] = []
         products: Any = 0.0
         for columns in slabs:
             self.names = list(columns)

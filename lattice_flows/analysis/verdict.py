@@ -22,7 +22,8 @@ def problems(
     """
     d, better = diagnostics, _MIXED if facts["flow_alone"] else _LONGER
     if facts["flow_alone"] and facts["weight_flaw"]:
-        yield f"{facts['weight_flaw']}; {_LONGER if 'effective' in facts['weight_flaw'] and d['ess'] > 0.1 else _MIXED}"
+        only_short = "effective" in facts["weight_flaw"] and d["ess"] > 0.1
+        yield f"{facts['weight_flaw']}; {_LONGER if only_short else _MIXED}"
     if d["nonfinite_proposals"] > 1e-3 * d["draws"] and facts["flow_alone"]:
         yield f"{d['nonfinite_proposals']:,} proposals had no finite weight; check the action, or {_MIXED}"
     for name in SLOW:
@@ -46,7 +47,7 @@ def problems(
     if d["r_hat"] ** 2 - 1 > max(0.02, min(expected, 0.2)):
         yield f"the chains disagree (R-hat {d['r_hat']:.3f}); {better}"
     if facts["drift"] > _SIGMAS + 0.5:
-        yield f"the chains' first draws lie {facts['drift']:.0f} sigma from their later ones; raise sample.thermalization"
+        yield f"the first draws lie {facts['drift']:.0f} sigma from the later ones; raise sample.thermalization"
 
     share = d["positive_share"]
     if facts["symmetric"] and not _consistent(share, 0.5):

@@ -76,7 +76,8 @@ class Weights:
     def flaw(self) -> str | None:
         """Why estimates from these weights cannot be trusted, if they cannot."""
         if self.heavy_tailed:
-            return f"the weights have a heavy tail (index {self.tail_index:.2f}, largest {self.maximum:.3g} times the mean)"
+            largest = f"largest {self.maximum:.3g} times the mean"
+            return f"the weights have a heavy tail (index {self.tail_index:.2f}, {largest})"
         if not self.count * self.ess >= _MIN_EFFECTIVE:
             return f"the weights amount to fewer than {_MIN_EFFECTIVE} effective samples"
         return None

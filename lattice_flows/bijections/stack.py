@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lattice_flows.bijections.affine import Affine
 from lattice_flows.bijections.base import Bijection, pytree
 
 _PRODUCT_BITS = 126  # normal float32 numbers span 2^±126
@@ -33,7 +35,7 @@ class Stack(Bijection):
         products: list[Array] = []
         free_bits = 0
         for layer in reversed(self.layers) if inverse else self.layers:
-            x, slope = layer.transform(x, inverse=inverse)
+            x, slope = _apart(layer, x, inverse)
             if layer.slope_bits is None:
                 logs.append(slope)
             elif layer.slope_bits <= free_bits:
@@ -44,3 +46,11 @@ class Stack(Bijection):
                 free_bits = _PRODUCT_BITS - layer.slope_bits
         logs.extend(jnp.log(product) for product in products)
         return x, reduce(jnp.add, logs) if logs else jnp.zeros_like(x)
+
+
+def _apart(layer: Bijection, x: Array, inverse: bool) -> tuple[Array, Array]:
+    """Keep a CPU's compiler from fusing layers: it would recompute the whole stack for each parameter's gradient."""
+    if isinstance(layer, Affine) or jax.default_backend() != "cpu":
+        return layer.transform(x, inverse=inverse)
+    layer, x = jax.lax.optimization_barrier((layer, x))
+    return jax.lax.optimization_barrier(layer.transform(x, inverse=inverse))

@@ -18,7 +18,7 @@ from lattice_flows.bijections import Affine, Stack, StackSpec
 from lattice_flows.flows.base import Fixed
 
 Weights = dict[str, Array]
-_SHARED_GAIN = 4.0  # shared weights learn from many sites at once, so an optimizer step may move them further
+_SHARED_GAIN = 2.5  # shared weights learn from many sites at once, so an optimizer step may move them further
 
 
 class Sizes(NamedTuple):

@@ -1,6 +1,7 @@
 """Coupling layers that draw each of their sites once, given sites drawn before."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -125,7 +126,11 @@ class TierCoupling(nnx.Module):
         """Apply `piece` to every piece of one round."""
 
         def apply(weights: Weights, rows: Array, inputs: Array) -> tuple[Array, Array]:
-            seen = sum(read_rows(x, row) for row in rows)[None] / len(rows) if self.pooled else read_rows(x, rows)
+            seen = (
+                reduce(jnp.add, map(partial(read_rows, x), rows))[None] / len(rows)
+                if self.pooled
+                else read_rows(x, rows)
+            )
             return piece(weights | head, seen.reshape(len(seen), -1), inputs.ravel())
 
         arguments = table.weights, table.rows, table.inputs

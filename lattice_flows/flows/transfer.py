@@ -59,7 +59,7 @@ def _match(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
     likeness = profile(our_kind) @ profile(their_kind).T - 1e-3 * abs(np.log2(our_spacing[:, None] / their_spacing))
     network = likeness.argmax(1)
-    same = (our_kind[:, :, None] == their_kind[network][:, None]) & ours.any(-1)[..., None]
+    same = (our_kind[:, :, None] == their_kind[network][:, None]) & ours.any(-1, keepdims=True)
     return network, np.where(same.any(-1), same.argmax(-1), -1)
 
 

@@ -111,7 +111,7 @@ def _hmc_draw(
         extra |= {f"observables/{name}": value for name, value in chains.values.items()}
         extra |= {"diagnostics/accepted": info.accepted, "fields/phi": chains.phi}
         extra["diagnostics/log_weight"] = jnp.full_like(chains.log_weight, jnp.nan)
-        series = {}
+        series: Series = {}
     else:
         # Where q vanishes or cannot be evaluated, no proposal could return, so none may leave.
         log_weight = -chains.action - model.log_prob(chains.phi)

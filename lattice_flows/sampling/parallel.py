@@ -17,8 +17,10 @@ AXIS = "device"
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _PURPOSES = ("training", "sampling", "audit")
 
-# XLA's older CPU emitters compile twice as fast, and run gradients a third faster. Only jax 0.10 has them.
-QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Unless this pass is off, a CPU's compiler drops the barriers between a stack's layers, which halve a gradient's cost.
+QUICK_COMPILE: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+if jax.__version_info__ < (0, 11):  # its older CPU emitters compile twice as fast, and run gradients a third faster
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def named(tree: Any) -> dict[str, Any]:
 
 def from_named(like: Any, leaves: Mapping[str, Any]) -> Any:
     """Return the tree that `named` took apart, given one of the same structure."""
-    return jax.tree.structure(like).unflatten(leaves[name] for name in named(like))
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in named(like)])
 
 
 def stream(seed: int, purpose: str) -> np.ndarray:

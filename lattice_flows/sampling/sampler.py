@@ -135,13 +135,13 @@ class Sampler:
 def _starting_state(target: Target, free: FreeField, key: np.ndarray, chains: int, *, tuned: bool) -> State:
     """Chains of no weight, which accept the first finite proposal; for HMC they hold free fields."""
     shape = (chains, *free.shape)
-    phi = free.colour(np.random.default_rng(key).normal(size=shape)) if tuned else np.zeros(shape)
+    phi: Any = free.colour(np.random.default_rng(key).normal(size=shape)) if tuned else np.zeros(shape)
     with precise():
         like = jax.eval_shape(target.chains, phi.astype(np.float32))
     blank = jax.tree.map(lambda leaf: np.full(leaf.shape, np.inf), like)
     if tuned:
-        blank.values["action_density"] = np.asarray(target.action(phi), float) / phi[0].size
-    sums = {
+        blank.values["action_density"] = np.asarray(target.action(phi), np.float64) / phi[0].size
+    sums: dict[str, Any] = {
         "slice_power": np.zeros(like.values["slice_power"].shape),
         "mode_power": np.zeros((*shape[:-1], shape[-1] // 2 + 1)),
         "mode_count": np.zeros(chains, int),

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from lattice_flows.storage.files import Reader, atomic, create, write_attrs
-from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces
+from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces, slabs
 from lattice_flows.theory import Phi4
 
 
@@ -45,6 +45,10 @@ class Ensemble(Reader):
         if FIELDS not in self.shapes:
             raise ValueError(f"{self.name} holds no fields; sample with fields = true")
         return self.read(FIELDS, index)
+
+    def slabs(self, path: str) -> Iterator[np.ndarray]:
+        """Yield a (chain, draw) series in consecutive stretches of bounded size."""
+        return (self.read(path, np.s_[:, slab]) for slab in slabs(self.shapes[path], size=2**20))
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a copy of the whole file."""
@@ -96,9 +100,10 @@ def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
             raise ValueError(f"{path} holds no draws yet")
         with create(stream, "ensemble") as file:
             attrs = join(file, found, fields=False)
-            write_attrs(file, attrs)
+            write_attrs(file, {name: value for name, value in attrs.items() if name != "analysis"})
     except FileNotFoundError:  # the run has just joined its segments
         stream.close()
         return load_ensemble(path)
     ensemble = Ensemble(stream)
+    ensemble.name = str(path)
     return ensemble if ensemble.lengths.max() == attrs["next_draw"] else load_ensemble(path)

@@ -82,11 +82,11 @@ def join(file: h5py.File, parts: Sequence[Path | Record], *, fields: bool = True
     with _opened(parts[-1]) as last:
         write_arrays(file, {name: last.read(name) for name in last.shapes if name.startswith(("state/", AUDIT))})
         write_arrays(file, {LENGTHS: np.full(chains, lengths["diagnostics/accepted"])})
-        _label_axes(file, last.attrs["thin"])
+        _label_axes(file)
         return dict(last.attrs)
 
 
-def stack(file: h5py.File, sources: Sequence[Reader], thin: int) -> None:
+def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
     """Copy the chains of several ensembles into the file. Where a chain has no value, NaN or False stands."""
     starts = np.cumsum([0, *(source.shapes[LENGTHS][0] for source in sources)]).tolist()
     for name in {name for source in sources for name in source.shapes if is_series(name)}:
@@ -96,7 +96,9 @@ def stack(file: h5py.File, sources: Sequence[Reader], thin: int) -> None:
                 _copy(source, name, file, (starts[-1], longest), start, 0)
     names = [name for name in sources[0].shapes if name == LENGTHS or name.startswith(SUMS)]
     write_arrays(file, {name: np.concatenate([source.read(name) for source in sources]) for name in names})
-    _label_axes(file, thin)
+    for name in {name for source in sources for name in source.shapes if name.startswith(AUDIT)}:
+        write_arrays(file, {name: np.concatenate([s.read(name) for s in sources if name in s.shapes])})
+    _label_axes(file)
 
 
 def _copy(source: Any, name: str, file: h5py.File, size: tuple[int, int], chain: int, draw: int) -> None:
@@ -107,7 +109,7 @@ def _copy(source: Any, name: str, file: h5py.File, size: tuple[int, int], chain:
         file[name][chain : chain + shape[0], draw + slab.start : draw + slab.stop] = source.read(name, np.s_[:, slab])
 
 
-def _label_axes(file: h5py.File, thin: int) -> None:
+def _label_axes(file: h5py.File) -> None:
     """Attach dimension scales, by which xarray knows the axes as `chain` and `draw`."""
     for group in ("observables", "proposals"):
         arrays = list(file.get(group, {}).values())
@@ -116,5 +118,3 @@ def _label_axes(file: h5py.File, thin: int) -> None:
             scale.make_scale(name)
             for array in arrays:
                 array.dims[axis].attach_scale(scale)
-    if FIELDS in file:
-        file[FIELDS].attrs["thin"] = thin

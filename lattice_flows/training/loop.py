@@ -13,7 +13,7 @@ from lattice_flows.training.step import BLOCK, Stepper, Weights
 
 PILOT = 200
 """Steps at the full learning rate, after which an open length is chosen."""
-_WARM_UP, _REVIEW, _MAX_SETBACKS = 10, 50, 8
+_WARM_UP, _REVIEW, _MAX_SETBACKS = 50, 50, 8
 HISTORY = ("loss", "variance", "ess")
 
 

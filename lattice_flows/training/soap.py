@@ -22,7 +22,7 @@ class _Moments(NamedTuple):
 
 
 class SoapState(NamedTuple):
-    count: Array
+    steps: Array
     moments: list[_Moments]
 
 
@@ -31,16 +31,16 @@ def scale_by_soap(b1: float = 0.85, b2: float = 0.95) -> optax.GradientTransform
 
     def init(params: Any) -> SoapState:
         def moments(like: jax.ShapeDtypeStruct) -> _Moments:
-            zeros = np.zeros(like.shape, like.dtype)
-            u, v = (np.tile(np.eye(n, dtype=like.dtype), (len(zeros), 1, 1)) for n in like.shape[1:])
-            return _Moments(zeros, zeros, (0 * u, 0 * v), (u, v))
+            zeros: Any = np.zeros(like.shape, like.dtype)
+            bases: Any = tuple(np.tile(np.eye(n, dtype=like.dtype), (len(zeros), 1, 1)) for n in like.shape[1:])
+            return _Moments(zeros, zeros, jax.tree.map(np.zeros_like, bases), bases)
 
         stacks = jax.eval_shape(_stack, jax.tree.leaves(params))
-        return SoapState(np.zeros((), np.float32), list(map(moments, stacks)))
+        return SoapState(jnp.asarray(np.float32(0)), list(map(moments, stacks)))
 
     def update(gradients: Any, state: SoapState, params: Any = None) -> tuple[Any, SoapState]:
         leaves, tree = jax.tree.flatten(gradients)
-        count, steps, moments = state.count + 1, [], []
+        count, steps, moments = state.steps + 1, [], []
         correction = jnp.sqrt(1 - b2**count) / (1 - b1**count)
         for g, (first, second, (left, right), (u, v)) in zip(_stack(leaves), state.moments, strict=True):
             rotated = u.mT @ g @ v
@@ -50,7 +50,7 @@ def scale_by_soap(b1: float = 0.85, b2: float = 0.95) -> optax.GradientTransform
             steps.append(u @ (correction * first / jnp.sqrt(second + floor)) @ v.mT)
             moments.append(_Moments(first, second, (b2 * left + g @ g.mT, b2 * right + g.mT @ g), (u, v)))
         # Stacking only moves entries, so its transpose moves them back.
-        return tree.unflatten(jax.linear_transpose(_stack, leaves)(steps)[0]), SoapState(count, moments)
+        return jax.tree.unflatten(tree, jax.linear_transpose(_stack, leaves)(steps)[0]), SoapState(count, moments)
 
     return optax.GradientTransformation(init, update)
 

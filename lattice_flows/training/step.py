@@ -42,7 +42,8 @@ class Stepper:
     """Trains the `nnx.Param`s of any model. Each device draws its share of the batch. Creating it compiles."""
 
     def __init__(self, model: nnx.Module, loss: Loss, batch: int, key: np.ndarray) -> None:
-        self._graph, params, self._fixed = nnx.split(model, nnx.Param, ...)
+        parts: Any = nnx.split(model, nnx.Param, ...)
+        self._graph, params, self._fixed = parts
         leaves, self._tree = jax.tree.flatten(params)
         self.paths, self._key = list(named(params)), key
         self.initial: Weights = place(Weights(leaves, scale_by_soap().init(leaves)), SHARED)
@@ -55,7 +56,7 @@ class Stepper:
     def model(self, weights: Weights) -> Any:
         """Return a copy of the model with these weights."""
         params = [jnp.asarray(np.asarray(param)) for param in weights.params]
-        return nnx.merge(self._graph, self._tree.unflatten(params), self._fixed, copy=True)
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, params), self._fixed, copy=True)
 
     def advance(
         self, weights: Weights, first_step: int, rates: Float[np.ndarray, "step param"]

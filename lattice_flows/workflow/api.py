@@ -45,7 +45,9 @@ def train(
     if ensemble is not None:
         check_training_ensemble(theory, str(ensemble))
     parent = start_from if isinstance(start_from, Model | None) else load_model(start_from)
-    settings = defaults.resolve(theory, settings, parent and describe(parent.theory, parent.settings)["config"])
+    settings = defaults.resolve(
+        theory, settings, describe(parent.theory, parent.settings)["config"] if parent else None
+    )
     if flow is not None:
         settings = settings.replace(flow=FlowSettings())
     defaults.check_resources(theory, settings, Path(), new_draws=0)

@@ -92,7 +92,7 @@ def _parse(text: str, *, is_path: bool) -> Any:
 
 
 def _anchor(values: dict[str, Any], folder: Path) -> None:
-    """A file name in a configuration counts from that file's folder if it exists there, or else from the current one."""
+    """A file name counts from the configuration's folder if it exists there, or else from the current one."""
     train = values.get("train")
     for key in _PATH_KEYS:
         if isinstance(train, dict) and isinstance(name := train.get(key), str | Path):

@@ -31,7 +31,7 @@ def resolve(theory: Theory, settings: Settings, parent: Mapping[str, Any] | None
     if train.ensemble and train.steps is None:
         train = train.filled({"steps": 2000})
     first = 200 if architecture == "checkerboard" and flow.zero_mode and parent is None and train.steps != 0 else 0
-    rate = 0.004 if parent is not None or architecture == "checkerboard" else 0.012
+    rate = 0.004 if parent is not None or architecture == "checkerboard" else 0.008
     thin = 2 ** max(math.ceil(math.log2(4 * theory.volume / _FIELD_BYTES_PER_DRAW)), 0)
     return settings.replace(
         flow=flow,
@@ -47,7 +47,7 @@ def _flow_defaults(theory: Theory, architecture: str) -> dict[str, Any]:
         sizes = {"depth": 2, "width": [16], "neighbours": [(6, 16, 38, 40)[dimensions - 1]], "separation": [1]}
         return common | sizes | {"zero_mode_position": "latent"}
     neighbours, separation = {1: ([4], [1]), 2: ([32, 48], [8, 4]), 3: ([64], [4]), 4: ([128], [4])}[dimensions]
-    sizes = {"depth": 2, "width": [6, 8, 12], "neighbours": neighbours, "separation": separation}
+    sizes = {"depth": 3, "width": [8, 24, 32], "neighbours": neighbours, "separation": separation}
     return common | sizes | {"zero_mode_position": "field"}
 
 

@@ -25,7 +25,7 @@ def use_all_cores(cores: int | None = None) -> None:
     """
     import jax
 
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if cores is not None or not chosen:
         process = psutil.Process()
         usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
@@ -33,7 +33,7 @@ def use_all_cores(cores: int | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", cores or usable)
         except RuntimeError as error:
             raise RuntimeError("JAX has started already; call use_all_cores() first, after a restart") from error
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lattice_flows"
         try:
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)

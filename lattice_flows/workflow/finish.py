@@ -39,6 +39,7 @@ def _results(analysis: Analysis) -> dict[str, np.ndarray]:
     times = {name: [e.tau_int, e.tau_int_error] for name, e in observables}
     return (
         grouped("estimates", {name: [e.mean, e.error] for name, e in observables})
+        | grouped("correlators", analysis.correlators.curves())
         | grouped("diagnostics", numbers)
         | grouped("diagnostics/autocorrelation", analysis.autocorrelation)
         | grouped("diagnostics/autocorrelation_time", times)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lattice_flows.analysis.display import size
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.flows import Flow
 from lattice_flows.flows.build import build_flow, get_arrays
@@ -59,8 +60,8 @@ class Model:
         save_record(Path(path), "model", record, overwrite=overwrite)
 
     def __repr__(self) -> str:
-        size = "x".join(map(str, self.theory.shape))
-        return f"<Model, {type(self.flow).__name__} on {size} with ESS {self.ess:.1%}: {self.theory.formula}>"
+        kind = f"{type(self.flow).__name__} on {size(self.theory.shape)}"
+        return f"<Model, {kind} with ESS {self.ess:.1%}: {self.theory.formula}>"
 
 
 def describe(theory: Theory, settings: Settings) -> dict[str, Any]:

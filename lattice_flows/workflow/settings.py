@@ -152,6 +152,8 @@ def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
         reason = f"did you mean {nearest(str(given), names)}? Choose from {', '.join(names)}"
     elif error["type"] == "model_type":
         reason = f"it must be a section, [{key}]"
+    elif key.startswith("theory.") and isinstance(given, list):
+        reason = "give one value, or use `scan` to run several"
     elif key == "theory.shape" and error["type"] == "list_type":
         reason = "list the side in each dimension, such as [20, 20]"
     raise ValueError(f"{key} is {given!r}; {reason}" if key else reason)

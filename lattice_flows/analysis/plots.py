@@ -1,0 +1,135 @@
+"""Plots of an ensemble. Each takes an ensemble or its path, draws on `ax` or on new axes, and returns them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from lattice_flows.analysis.correlators import Curve, correlators
+from lattice_flows.analysis.observables import Source, chain_table
+from lattice_flows.analysis.verdict import SLOW
+from lattice_flows.storage import Ensemble, load_ensemble
+from lattice_flows.storage.layout import AUDIT
+
+_MAX_VALUES = 2**20
+
+
+def axes(ax: Axes | None, **labels: str) -> Axes:
+    """Return the given axes or new ones, labelled."""
+    if ax is None:
+        import matplotlib.pyplot as plt  # here, so that a report starts no window system
+
+        ax = plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+    ax.set(**labels)
+    return ax
+
+
+def _spread_out(ensemble: Ensemble, path: str) -> np.ndarray:
+    """Return a bounded number of a series' finite values, from all along the chains."""
+    stride = -(-ensemble.draws // _MAX_VALUES)
+    values = ensemble.read(path, np.s_[:, ::stride])
+    return values[np.isfinite(values)]
+
+
+def training_curve(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The variance of the loss over each batch. In reverse-KL training that is var(log w), about −log ESS."""
+    variance = load_ensemble(ensemble).read("diagnostics/training/variance")
+    ax = axes(ax, title="Training", xlabel="step", ylabel="variance of log w", yscale="log")
+    steps = np.array_split(np.arange(len(variance)), min(len(variance), 200))
+    ax.plot([part.mean() for part in steps], [np.median(variance[part]) for part in steps])
+    return ax
+
+
+def trace(ensemble: Source, ax: Axes | None = None, *, name: str = "magnetization", draws: int = 300) -> Axes:
+    """The first draws of the first chains."""
+    series = load_ensemble(ensemble).read(f"observables/{name}", np.s_[:3, :draws])
+    ax = axes(ax, title="First draws of three chains", xlabel="draw", ylabel=name)
+    ax.plot(series.T, linewidth=0.7, alpha=0.8, drawstyle="steps-post")
+    return ax
+
+
+def magnetization_histogram(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The distribution of M along the chains, against that of the flow's proposals."""
+    ensemble = load_ensemble(ensemble)
+    groups = {"chains": "observables/magnetization", "proposals": "proposals/magnetization"}
+    values = {label: _spread_out(ensemble, path) for label, path in groups.items() if path in ensemble.shapes}
+    reach = max(abs(m).max(initial=1e-9) for m in values.values())
+    ax = axes(ax, title="Magnetization", xlabel="M", ylabel="density")
+    for label, m in values.items():
+        ax.stairs(*np.histogram(m, 101, (-reach, reach), density=True), fill=label == "chains", alpha=0.7, label=label)
+    ax.legend()
+    return ax
+
+
+def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence[str] = SLOW) -> Axes:
+    """ρ(t), as far as the window over which it is summed."""
+    table = chain_table(load_ensemble(ensemble))
+    ax = axes(ax, title="Autocorrelation", xlabel="draws", ylabel="ρ")
+    ax.axhline(0, color="grey", linewidth=0.5)
+    for name in names:
+        estimate, rho = table.analyze(name)
+        ax.plot(np.arange(len(rho)) * table.size, rho, ".-", label=f"{name}, τ = {estimate.tau_int:.2f}")
+    ax.legend()
+    return ax
+
+
+def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The log-weights of the proposals, and of fields from HMC. Weight far to the right is what the flow misses."""
+    ensemble = load_ensemble(ensemble)
+    own = _spread_out(ensemble, "diagnostics/log_weight")
+    if not own.size:
+        raise ValueError(f"{ensemble.name} holds no importance weights")
+    paths = [p for p in ("diagnostics/target_log_weight", f"{AUDIT}/target_log_weight") if p in ensemble.shapes]
+    values = {"proposals": own} | ({"HMC fields": _spread_out(ensemble, paths[0])} if paths else {})
+    log_mean = np.logaddexp.reduce(own) - np.log(own.size)
+    span = np.quantile(own, 1e-3) - log_mean, max(v.max(initial=-np.inf) for v in values.values()) - log_mean + 1e-6
+    ax = axes(ax, title="Weights", xlabel="log(w/⟨w⟩)", ylabel="density", yscale="log")
+    for label, log_weight in values.items():
+        ax.hist(log_weight - log_mean, 60, range=span, density=True, histtype="step", label=label)
+    ax.legend()
+    return ax
+
+
+def _half_curve(ax: Axes, curve: Curve, reason: str | None) -> Axes:
+    if reason:
+        raise ValueError(f"there are no correlators: {reason}")
+    half = len(curve.mean) // 2 + 1
+    ax.errorbar(np.arange(half), curve.mean[:half], curve.error[:half], fmt="o", markersize=3, capsize=2)
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    return ax
+
+
+def correlator(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The zero-momentum correlator."""
+    found = correlators(ensemble)
+    ax = axes(ax, title="Zero-momentum correlator", xlabel="t", ylabel="C(t)", yscale="log")
+    return _half_curve(ax, found.zero_momentum, found.reason)
+
+
+def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The effective mass, wherever it can be estimated."""
+    found = correlators(ensemble)
+    return _half_curve(axes(ax, title="Effective mass", xlabel="t", ylabel="m(t)"), found.effective_mass, found.reason)
+
+
+def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:
+    """The trained zero-mode bijection, against the identity."""
+    u, f = (load_ensemble(ensemble).read(f"diagnostics/zero_mode/{name}") for name in "uf")
+    ax = axes(ax, title="Zero-mode bijection", xlabel="u", ylabel="f(u)")
+    ax.plot(u, u, ":", color="grey")
+    ax.plot(u, f)
+    return ax
+
+
+def field(ensemble: Source, ax: Axes | None = None, *, chain: int = 0, index: int = 0) -> Axes:
+    """One stored field; above two dimensions, its first plane."""
+    phi = load_ensemble(ensemble).fields(np.s_[chain, index])
+    ax = axes(ax, title=f"A field of chain {chain}")
+    if phi.ndim == 1:
+        ax.plot(phi, ".-")
+        return axes(ax, xlabel="x", ylabel="φ")
+    plane = phi.reshape(*phi.shape[:2], -1)[..., 0]
+    image = ax.imshow(plane, cmap="RdBu_r", vmin=-abs(plane).max(), vmax=abs(plane).max(), origin="lower")
+    ax.figure.colorbar(image, ax=ax, label="φ")
+    ax.locator_params(integer=True)
+    return ax

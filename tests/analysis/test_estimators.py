@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.signal import lfilter
+
+from lattice_flows import Estimate, estimate_series
+from lattice_flows.analysis import convergence
+from lattice_flows.analysis.table import Table
+from lattice_flows.analysis.weights import Weights
+
+
+def ar1(tau, shape, seed=0):
+    """Stationary series of unit variance with the integrated autocorrelation time tau."""
+    a, noise = (2 * tau - 1) / (2 * tau + 1), np.random.default_rng(seed).normal(size=shape)
+    noise[..., 1:] *= np.sqrt(1 - a * a)
+    return lfilter([1], [1, -a], noise)
+
+
+@pytest.mark.parametrize(("tau", "shape"), [(0.5, (8, 2000)), (3.0, (1, 20_000)), (20.0, (32, 2000))])
+def test_errors_and_times_cover_the_truth(tau, shape):
+    found = [estimate_series(series) for series in ar1(tau, (200, *shape))]
+    assert np.std([e.mean / e.error for e in found]) == pytest.approx(1, abs=0.15)
+    assert np.mean([e.tau_int for e in found]) == pytest.approx(tau, rel=0.04)
+    assert 0.5 < np.std([e.tau_int for e in found]) / np.mean([e.tau_int_error for e in found]) < 1.4
+
+
+def test_many_short_chains_do_not_hide_a_slow_mode():
+    rho = 0.98 ** abs(np.subtract.outer(range(100), range(100)))
+    assert estimate_series(ar1(49.5, (500, 100))).error == pytest.approx(np.sqrt(rho.mean() / 500), rel=0.12)
+
+
+def test_chains_stuck_apart_give_a_large_error_and_a_constant_gives_none():
+    assert estimate_series(0.1 * ar1(0.5, (2, 2000)) + [[1], [-1]]).error > 0.5
+    stuck = estimate_series(np.full((4, 500), 0.3))
+    assert stuck.to_dict() | {"reason": 0} == dict.fromkeys(["mean", "error", "tau_int", "tau_int_error"]) | {
+        "reason": 0
+    }
+    assert "never changed" in stuck.reason
+
+
+def test_a_derived_quantity_respects_correlations():
+    x, y = ar1(2.0, (2, 16, 5000))
+    found = Table([{"a": 5 + x, "b": 5 + x + 0.1 * y}]).estimate(lambda o: o["b"] / o["a"])
+    assert found.error == pytest.approx(0.1 / 5 * np.sqrt(4 / x.size), rel=0.06)
+
+
+def test_binned_slabs_and_padded_chains_give_the_same_result():
+    x = 1e6 + ar1(4.0, (8, 12_000))
+    x[0, 5000:] = np.nan
+    whole = estimate_series(x)
+    binned = Table(({"x": part} for part in np.split(x, 4, axis=1)), 10).estimate("x")
+    assert binned.mean == pytest.approx(np.nanmean(x), abs=1e-8)
+    assert [binned.error, binned.tau_int] == pytest.approx([whole.error, whole.tau_int], rel=0.1)
+
+
+def test_weights_of_known_laws():
+    rng = np.random.default_rng(0)
+    normal = Weights.of(np.split(1000 + 0.5 * rng.normal(size=200_000), 4))
+    assert normal.ess == pytest.approx(np.exp(-0.25), abs=0.004)
+    assert abs(normal.log_z.mean - 1000.125) < 4 * normal.log_z.error < 0.005
+    assert normal.flaw is None
+    for k in (0.3, 0.9):
+        pareto = Weights.of([np.log(stats.pareto(1 / k).rvs(200_000, rng))])
+        assert pareto.tail_index == pytest.approx(k, abs=0.12)
+        assert bool(pareto.flaw) == (k > 0.7)
+
+
+def test_convergence_measures():
+    x = ar1(1.0, (8, 2000))
+    assert convergence.r_hat(x) < 1.005
+    assert convergence.r_hat(x + (np.arange(8) == 0)[:, None]) > 1.03
+    assert convergence.r_hat(x * (1 + 2 * (np.arange(8) == 0))[:, None]) > 1.03
+    assert convergence.early_drift(x, 1.0) < 4 < 6 < convergence.early_drift(x + 2 * np.exp(-np.arange(2000) / 20), 1.0)
+    runs = np.array([[0, 1, 1, 1, 1, 1, 0, 1], [1, 1, 0, 1, 1, 0, 1, 1]], bool)
+    assert convergence.longest_run(np.split(runs, 4, axis=1)) == 5
+
+
+@pytest.mark.parametrize(
+    ("mean", "error", "text"),
+    [(10.591, 0.052, "10.591(52)"), (-0.5, 0.0996, "-0.50(10)"), (1234.5, 67, "1234(67)"), (3.14, 1.26, "3.1(1.3)")],
+)
+def test_printing(mean, error, text):
+    assert str(Estimate(mean, error)) == text

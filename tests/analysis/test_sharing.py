@@ -1,0 +1,97 @@
+"""Exports, other programs, plots and the report."""
+
+import base64
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import lattice_flows as lf
+from support import command
+
+
+@pytest.fixture(scope="module")
+def small(model):
+    return lf.sample(model, draws=32_000, thin=2, seed=2, progress=False)
+
+
+def test_csv_and_numpy_hold_every_draw_exactly(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("lattice_flows.analysis.export._ENTRIES", 700)  # less than a chain
+    for name in ("draws.csv", "draws.npz"):
+        lf.export(small, tmp_path / name)
+    table, arrays = np.genfromtxt(tmp_path / "draws.csv", delimiter=",", names=True), np.load(tmp_path / "draws.npz")
+    for name, values in {**small.observables, "accepted": small.read("diagnostics/accepted")}.items():
+        np.testing.assert_array_equal(table[name], values.ravel())
+        np.testing.assert_array_equal(arrays[name], values)
+    np.testing.assert_array_equal([table["chain"], table["draw"]], np.indices((32, 1000)).reshape(2, -1))
+    np.testing.assert_array_equal(arrays["phi"], small.fields())
+    assert (set(table["lam"]), arrays["action"]) == ({8.0}, small.attrs["action"])
+    with pytest.raises(FileExistsError):
+        lf.export(small, tmp_path / "draws.csv")
+    with pytest.raises(ValueError, match="names no format"):
+        lf.export(small, tmp_path / "draws.xls")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pyerrors_reads_the_export_and_agrees_on_the_errors(small, tmp_path):
+    with np.printoptions():
+        import pyerrors
+    lf.export(small, tmp_path / "draws.json.gz")
+    theirs = {o.tag: o for o in pyerrors.input.json.load_json(str(tmp_path / "draws.json.gz"), verbose=False)}
+    theirs["binder"] = 1 - theirs["magnetization4"] / (3 * theirs["magnetization2"] ** 2)
+    ours = lf.analyze(small)
+    for name in ("abs_magnetization", "phi2", "action_density", "binder"):
+        theirs[name].gamma_method()
+        assert theirs[name].value == pytest.approx(ours[name].mean, rel=1e-9)
+        assert theirs[name].dvalue == pytest.approx(ours[name].error, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_xarray_and_arviz_take_the_observables(ensemble_file, analysis):
+    import arviz
+    import xarray
+
+    with xarray.open_dataset(ensemble_file, group="observables", engine="h5netcdf") as data:
+        assert data["phi2"].dims == ("chain", "draw")
+        assert float(data["phi2"].mean()) == pytest.approx(analysis["phi2"].mean)
+        assert float(arviz.ess(data)["phi2"]) == pytest.approx(100_000 / analysis["phi2"].tau_int, rel=0.1)
+
+
+def test_analyze_prints_strict_json_and_never_imports_jax(ensemble_file, analysis):
+    script = (
+        "import sys; from lattice_flows.cli import app; app(standalone_mode=False); assert 'jax' not in sys.modules"
+    )
+    line = [sys.executable, "-c", script, "analyze", ensemble_file, "--json"]
+    printed = json.loads(subprocess.check_output(line), parse_constant=pytest.fail)
+    assert printed == analysis.to_dict()
+    assert printed["diagnostics"]["hmc_acceptance"] is None
+    assert printed["diagnostics"]["reasons"] == {"hmc_acceptance": "the run used no HMC"}
+
+
+def test_plots_draw_the_data_on_the_given_axes(ensemble, analysis):
+    ax = Figure().subplots()
+    assert lf.plots.correlator(ensemble, ax) is ax
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), analysis.correlators.zero_momentum.mean[:3])
+    np.testing.assert_array_equal(lf.plots.field(ensemble, chain=2).images[0].get_array(), ensemble.fields((2, 0)))
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(ensemble_file, tmp_path):
+    path = shutil.copy(ensemble_file, tmp_path / "my run.h5")
+    with h5py.File(path, "r+") as file:
+        file.attrs["action"] = "<script>alert(1)</script>"
+    command("report", path)
+    page = (tmp_path / "my run.html").read_text()
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert len(sources) == 12
+    assert all(base64.b64decode(s.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG") for s in sources)
+    assert "Verdict: trusted" in page
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    with pytest.raises(FileExistsError):
+        lf.report(path, path)

@@ -1,0 +1,137 @@
+"""Both architectures, with weights far from their start."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from scipy import stats
+
+from lattice_flows.flows import ZeroMode, noise
+from lattice_flows.flows.base import PathSample
+from lattice_flows.flows.build import build_flow, get_arrays
+from lattice_flows.flows.transfer import transfer
+from lattice_flows.sampling.parallel import QUICK_COMPILE
+from lattice_flows.theory.gaussian import FreeField
+
+OPTIONS = QUICK_COMPILE | {"xla_backend_optimization_level": 0}
+SETTINGS = dict(architecture="multiscale", bijection=["rational"], depth=1, symmetric=True, zero_mode=True, layers=3)
+SETTINGS |= dict(zero_mode_position="field", width=[3], neighbours=[5], separation=[2])
+CASES = {
+    "multiscale-odd-sides": ((9, 7), {}),
+    "multiscale-3d-asymmetric": ((2, 3, 4), dict(symmetric=False, zero_mode_position="latent", bijection=["sinh"])),
+    "checkerboard-odd-sides": ((3, 5), dict(architecture="checkerboard", zero_mode_position="latent")),
+    "checkerboard-4d": ((2, 2, 2, 2), dict(architecture="checkerboard", symmetric=False, bijection=["cubic"])),
+}
+
+
+def run(function, *arguments):
+    with jax.enable_x64(True):
+        return jax.device_get(jax.jit(function, compiler_options=OPTIONS)(*arguments))
+
+
+def shaken(module, dtype=np.float32, size=0.1):
+    rng = np.random.default_rng(1)
+    with jax.enable_x64(True):
+        for _, node in nnx.iter_graph(module):
+            if isinstance(node, nnx.Variable) and np.issubdtype(node.dtype, np.floating):
+                value = np.asarray(node.get_value()) + size * isinstance(node, nnx.Param) * rng.normal(size=node.shape)
+                node.set_value(jnp.asarray(value.astype(dtype)))
+    return module
+
+
+def flow_of(shape, dtype=np.float32, **changes):
+    return shaken(build_flow(FreeField(shape, 2.0, 0.5, 0.3), seed=0, **SETTINGS | changes), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-3), (np.float64, 1e-9)])
+@pytest.mark.parametrize("case", CASES)
+def test_log_prob_is_the_density_of_sample_and_has_the_symmetry(case, dtype, tolerance):
+    shape, changes = CASES[case]
+
+    def both(flow):
+        phi, log_q = flow.sample(jax.random.key(0), 32)
+        return phi, log_q, flow.log_prob(jnp.concatenate([phi, -phi])).reshape(2, -1)
+
+    phi, log_q, (log_prob, mirrored) = run(both, flow_of(shape, dtype, **changes))
+    assert (phi.shape, phi.dtype, log_q.dtype) == ((32, *shape), dtype, np.float64)
+    np.testing.assert_allclose(log_prob, log_q, rtol=0, atol=tolerance)
+    assert np.array_equal(mirrored, log_prob) == changes.get("symmetric", True)
+
+
+@pytest.mark.parametrize("architecture", ["multiscale", "checkerboard"])
+def test_the_density_integrates_to_one_and_describes_the_samples(architecture):
+    x, step = np.linspace(-12, 12, 600, retstep=True)
+    grid = np.stack(np.meshgrid(x, x), -1).reshape(-1, 2)
+    flow = flow_of((2,), architecture=architecture, symmetric=False)
+    log_q, (phi, _) = run(lambda flow: (flow.log_prob(grid), flow.sample(jax.random.key(0), 50_000)), flow)
+    mass = np.exp(log_q) * step**2
+    assert mass.sum() == pytest.approx(1, abs=1e-4)
+    edges = [-13, *(x[[280, 300, 320]] + step / 2), 13]
+    expected = np.histogram2d(*grid.T, edges, weights=mass)[0] / mass.sum() * len(phi)
+    assert stats.chisquare(np.histogram2d(*phi.clip(-12, 12).T, edges)[0].ravel(), expected.ravel()).pvalue > 1e-3
+
+
+def test_zero_mode_moves_only_the_mean_and_knows_its_jacobian():
+    layer, x = shaken(ZeroMode("field", ("sinh", "rational")), np.float64), np.random.default_rng(0).normal(size=(6, 1))
+
+    def everything(layer, x):
+        y, log_det = layer.forward(x)
+        return y, log_det, layer.inverse(y), layer.forward(-x)[0], jax.jacfwd(lambda x: layer.forward(x)[0])(x)
+
+    y, log_det, (back, back_log_det), mirrored, jacobian = run(everything, layer, x)
+    assert np.ptp(y - x) < 1e-14 < 1e-3 < abs(y - x).min()
+    np.testing.assert_allclose(log_det, np.linalg.slogdet(jacobian.reshape(6, 6))[1], rtol=1e-10)
+    np.testing.assert_allclose([*back, back_log_det, *mirrored], [*x, -log_det, *-y], rtol=1e-10)
+
+
+def test_the_one_sweep_path_gradient_is_the_plain_one():
+    def loss(flow, sample):
+        return (jnp.sum(sample.phi**4) + sample.log_q.sum()) / 8
+
+    def gradients(flow):
+        key = jax.random.key(0)
+
+        def plain(flow):
+            phi = flow.sample(key, 8)[0]
+            return loss(flow, PathSample(phi, jax.lax.stop_gradient(flow).log_prob(phi)))
+
+        return nnx.grad(lambda flow: loss(flow, flow.path_sample(key, 8)))(flow), nnx.grad(plain)(flow)
+
+    quick, plain = (
+        np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+        for tree in run(gradients, flow_of((4, 4), np.float64, zero_mode=False))
+    )
+    assert np.linalg.norm(plain) > 1
+    np.testing.assert_allclose(quick, plain, atol=1e-9)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
+    shape, changes = CASES[case]
+    old, new = flow_of(shape, **changes), build_flow(FreeField(shape), seed=1, **SETTINGS | changes)
+    transfer(old, new, scale=1.0)
+    pairs = zip(old.tiers, new.tiers, strict=True) if hasattr(old, "tiers") else [(old, new)]
+    for a, b in pairs:
+        for name, value in (a.conditioner.own_weights() | a.conditioner.head_weights()).items():
+            found = (b.conditioner.own_weights() | b.conditioner.head_weights())[name]
+            np.testing.assert_allclose(found, value, atol=1e-5, err_msg=name)
+    np.testing.assert_array_equal(get_arrays(new)["zero_mode/raw"], get_arrays(old)["zero_mode/raw"])
+
+
+def test_noise_is_normal_white_and_continues_its_stream():
+    key = jax.random.key(3)
+    z, later = run(lambda: (noise.normal(key, (10**6,), np.float32), noise.normal(key, (9,), np.float32, skip=50)))
+    assert stats.kstest(z, "norm").pvalue > 1e-3
+    assert abs((abs(z) > 3.5).sum() - 465) < 4 * 465**0.5
+    for power in (z, z * z - 1):
+        assert max(abs(np.corrcoef(power[:-lag], power[lag:])[0, 1]) for lag in (1, 2, 64, 128)) < 4e-3
+    np.testing.assert_allclose(later, z[50:59], rtol=1e-6)
+
+
+def test_threefry_is_the_published_cipher():
+    from jax.extend.random import threefry_2x32
+
+    key, counter = np.array([123, 456789], np.uint32), np.arange(5, dtype=np.uint32)
+    expected = threefry_2x32(key, np.concatenate([np.full(5, 2**32 - 1, np.uint32), counter]))
+    np.testing.assert_array_equal(np.concatenate(run(noise.threefry, key, counter)), expected)

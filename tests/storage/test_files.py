@@ -1,0 +1,113 @@
+import errno
+import io
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import lattice_flows as lf
+import truth
+from lattice_flows.storage.files import FORMAT_VERSION, Reader, Record, atomic, create, load_record, save_record
+from lattice_flows.storage.layout import join
+from support import FORMATS, SMALL_MODEL, arrays, assert_agrees
+
+dtypes = st.sampled_from(["f4", "f8", "i4", "i8", "?"])
+any_array = hnp.arrays(dtypes, hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4))
+text = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
+
+
+@given(st.dictionaries(st.sampled_from(["a", "b/c", "b/d/e"]), any_array), text, st.integers(0, 2**63 - 1))
+def test_a_record_comes_back_as_it_was(tmp_path_factory, content, words, seed):
+    path, attrs = tmp_path_factory.getbasetemp() / "record.h5", {"action": words, "config": {"seed": seed}}
+    save_record(path, "model", Record(attrs, content))
+    found = load_record(path, "model")
+    assert found.attrs == attrs | {"format": "lattice_flows model", "format_version": FORMAT_VERSION}
+    assert found.arrays.keys() == content.keys()
+    for name, value in content.items():
+        np.testing.assert_array_equal(found.arrays[name], value, strict=True)
+
+
+@given(st.integers(1, 5), st.lists(st.integers(0, 30), max_size=5))
+def test_segments_join_into_the_series_that_they_were_cut_from(chains, cuts):
+    whole = np.random.default_rng(0).normal(size=(chains, 30))
+    parts = [{"observables/x": x, "diagnostics/accepted": x > 0} for x in np.split(whole, sorted(cuts), axis=1)]
+    stream = io.BytesIO()
+    with create(stream, "ensemble") as file:
+        join(file, [Record({}, part) for part in parts])
+    np.testing.assert_array_equal(Reader(stream, "ensemble").read("observables/x"), whole)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "kept"
+    path.write_text("old")
+    with pytest.raises(OSError, match=r"cannot write .*kept: No space"), atomic(path) as stream:
+        stream.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("kept", "old")]
+
+
+def test_damage_anywhere_is_reported_or_harmless(tmp_path):
+    content, whole, path = SMALL_MODEL.read_bytes(), load_record(SMALL_MODEL, "model"), tmp_path / "model.h5"
+    rng, refused = np.random.default_rng(0), 0
+    for position in rng.integers(len(content), size=60):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 0x10]) + content[position + 1 :])
+        try:
+            np.testing.assert_equal(tuple(load_record(path, "model")), tuple(whole))
+        except ValueError as error:
+            refused += str(path) in str(error)
+    assert refused > 10
+    path.write_bytes(content[:-100])
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        lf.load_model(path)
+
+
+def test_files_of_other_kinds_and_newer_versions_are_refused(tmp_path):
+    path = tmp_path / "file.h5"
+    path.write_text("shape = 4")
+    with pytest.raises(ValueError, match="no HDF5 file"):
+        lf.analyze(path)
+    h5py.File(path, "w").close()
+    with pytest.raises(ValueError, match="another program's"):
+        lf.analyze(path)
+    shutil.copy(SMALL_MODEL, path)
+    with pytest.raises(ValueError, match="not a lattice_flows ensemble, but a lattice_flows model"):
+        lf.analyze(path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = FORMAT_VERSION + 1
+    with pytest.raises(ValueError, match="upgrade lattice_flows"):
+        lf.load_model(path)
+
+
+def test_plain_h5py_finds_the_documented_layout(ensemble_file, analysis):
+    found = arrays(ensemble_file)
+    for name in ("observables/magnetization", "observables/action_density", "diagnostics/log_weight"):
+        assert (found[name].shape, found[name].dtype) == ((32, 6250), np.float64)
+    np.testing.assert_allclose(found["fields/phi"].mean((2, 3)), found["observables/magnetization"], atol=1e-6)
+    np.testing.assert_array_equal(np.diff(found["observables/phi2"]) != 0, found["diagnostics/accepted"][:, 1:])
+    w = np.exp(found["diagnostics/log_weight"])
+    assert found["diagnostics/ess"] == pytest.approx(w.mean() ** 2 / (w * w).mean())
+    assert found["estimates/chi"].tolist() == [analysis["chi"].mean, analysis["chi"].error]
+    assert {"diagnostics/training/loss", "diagnostics/zero_mode/f", "diagnostics/autocorrelation/phi2"} < set(found)
+    with h5py.File(ensemble_file) as file:
+        assert json.loads(file.attrs["config"])["sample"]["draws"] == 200_000
+        assert json.loads(file.attrs["devices"])["count"] == 2
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_stored_runs_of_every_format_open_and_go_on(version, tmp_path):
+    exact = truth.reference()[(4, 4), -4.0, 8.0]
+    finished, training = (shutil.copytree(FORMATS / str(version) / n, tmp_path / n) for n in ("finished", "training"))
+    stored, old = arrays(finished / "ensemble.h5"), lf.load_ensemble(finished)
+    assert lf.analyze(old)["chi"].mean == pytest.approx(stored["estimates/chi"][0])
+    accepted = stored["diagnostics/accepted"]
+    phi = stored["fields/phi"][accepted]
+    log_q = lf.load_model(finished).flow.log_prob(phi)
+    np.testing.assert_allclose(-old.theory.action(phi) - log_q, stored["diagnostics/log_weight"][accepted], atol=1e-3)
+    for folder in (finished, training):
+        assert_agrees(lf.run(folder / "config.toml", "sample.draws=1e5", out=folder, progress=False), exact, 0.01)
+    np.testing.assert_array_equal(lf.load_ensemble(finished).fields()[:, : accepted.shape[1]], stored["fields/phi"])
