@@ -13,7 +13,7 @@ import numpy as np
 
 from lattice_flows.analysis.observables import Source, opened
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.files import atomic
+from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.layout import FIELDS, is_series, slabs
 
 _ENTRIES = 2**22

@@ -64,8 +64,9 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
     if len(lengths) > 1:
         # A slow mode of small amplitude can hide below the window's noise, yet show in the chains' means.
         between = float((delta.sum(1) ** 2 / lengths).sum()) / (total * (len(lengths) - 1))
-        if chdtrc(len(lengths) - 1, (len(lengths) - 1) * between / variance) < _DISAGREEMENT:
-            variance = between
+        cut_short = last * products[0] < variance * total**2  # the window is below 2τ
+        if chdtrc(len(lengths) - 1, (len(lengths) - 1) * between / variance) < _DISAGREEMENT or cut_short:
+            variance = max(variance, between)
     return Autocorrelation(float(variance), last, products / counts * total / products[0])
 
 

@@ -16,7 +16,7 @@ from lattice_flows.analysis import display, plots
 from lattice_flows.analysis.observables import Source, UntrustedWarning
 from lattice_flows.analysis.summary import analyze
 from lattice_flows.storage import load_ensemble
-from lattice_flows.storage.files import atomic
+from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.layout import FIELDS
 
 _GENERATOR = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="lattice_flows">'

@@ -14,7 +14,7 @@ from scipy.special import chdtrc
 
 from lattice_flows.analysis import display
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
-from lattice_flows.storage.files import atomic
+from lattice_flows.storage.atomic import atomic
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

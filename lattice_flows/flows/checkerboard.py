@@ -10,6 +10,7 @@ from lattice_flows.bijections import StackSpec
 from lattice_flows.flows import noise
 from lattice_flows.flows.base import Fixed, Flow, log_prior, read_rows
 from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
+from lattice_flows.flows.spectrum import Spectrum
 from lattice_flows.flows.zero_mode import ZeroMode
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import coordinates, offsets_by_distance, site_index, site_sum
@@ -19,6 +20,7 @@ class Checkerboard(Flow):
     """Coupling layers that move the even sites given the odd ones, then the odd given the even, and so on.
 
     Each layer has one convolutional network, which sees the `neighbours` nearest sites of the other colour.
+    The layers start from Gaussian noise with a learnt spectrum.
     """
 
     architecture = "checkerboard"
@@ -55,6 +57,7 @@ class Checkerboard(Flow):
         self.sites, self.row_of_site = Fixed(jnp.asarray(sites, jnp.int32)), Fixed(jnp.asarray(row, jnp.int32))
         self.stencil, self.real = Fixed(jnp.asarray(stencil, jnp.int32)), Fixed(jnp.asarray(real))
         self.zero_mode = ZeroMode(zero_mode, ("sinh", "sinh", "rational", "rational", "affine")) if zero_mode else None
+        self.spectrum = Spectrum(free)
         reach = 1 / np.maximum((offsets**2).sum(1), 1)
         self.conditioner = Conditioner(
             linear=np.zeros((layers, len(offsets))),
@@ -70,15 +73,17 @@ class Checkerboard(Flow):
     def _sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "site batch"], Float[Array, " batch"]]:
         z = noise.normal(key, (len(self.row_of_site), count), self.scale.dtype)
         x, first = self._move_zero_mode("latent", z)
+        x, scaling = self.spectrum.scale(x, inverse=False)
         x, log_det = self._couple(x, inverse=False)
         x, last = self._move_zero_mode("field", x)
-        return x, log_prior(z) - first - log_det - last
+        return x, log_prior(z) - first - scaling - log_det - last
 
     def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:
         x, last = self._move_zero_mode("field", x, inverse=True)
         x, log_det = self._couple(x, inverse=True)
+        x, scaling = self.spectrum.scale(x, inverse=True)
         z, first = self._move_zero_mode("latent", x, inverse=True)
-        return log_prior(z) + first + log_det + last
+        return log_prior(z) + first + scaling + log_det + last
 
     def _couple(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:
         weights = self.conditioner.own_weights() | self.conditioner.head_weights()

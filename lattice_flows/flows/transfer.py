@@ -4,9 +4,11 @@ import numpy as np
 
 from lattice_flows.flows.base import Flow
 from lattice_flows.flows.build import get_arrays, set_arrays
+from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
 from lattice_flows.flows.coupling import TierCoupling
 from lattice_flows.flows.multiscale import Multiscale
+from lattice_flows.theory.lattice import momentum_squared
 
 
 def transfer(old: Flow, new: Flow, *, scale: float) -> None:
@@ -14,9 +16,12 @@ def transfer(old: Flow, new: Flow, *, scale: float) -> None:
     new.scale[...] = old.scale[...] * scale
     if old.zero_mode is not None and new.zero_mode is not None and old.zero_mode.position == new.zero_mode.position:
         new.zero_mode.raw[...] = old.zero_mode.raw[...]
-    if not isinstance(old, Multiscale) or not isinstance(new, Multiscale):
-        _copy(old.conditioner, new.conditioner)  # type: ignore[attr-defined]
+    if isinstance(old, Checkerboard) and isinstance(new, Checkerboard):
+        _copy(old.conditioner, new.conditioner)
+        known, wanted = (np.unique(momentum_squared(flow.shape).round(10)) for flow in (old, new))
+        new.spectrum.log_scale[...] = np.interp(wanted, known, old.spectrum.log_scale[...]).astype(np.float32)
         return
+    assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
     # The coarse and final tiers have their own kind. Those between pair off from the finest, as far as they go.
     between, taught = list(new.tiers[1:-1])[::-1], list(old.tiers[1:-1])[::-1]
     pairs = [(taught[min(k, len(taught) - 1)], tier) for k, tier in enumerate(between) if taught]

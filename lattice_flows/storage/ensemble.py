@@ -9,7 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from lattice_flows.storage.files import Reader, atomic, create, write_attrs
+from lattice_flows.storage.atomic import atomic
+from lattice_flows.storage.files import Reader, create, write_attrs
 from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces, slabs
 from lattice_flows.theory import Phi4
 

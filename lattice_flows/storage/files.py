@@ -1,9 +1,7 @@
-"""Files that are whole or absent, carry their format, and are checked when read."""
+"""HDF5 files that carry their format, and are checked when read."""
 
 import json
 import math
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +10,10 @@ from typing import IO, Any, NamedTuple
 import h5py
 import numpy as np
 
+from lattice_flows.storage.atomic import atomic
+
 FORMAT_VERSION = 1
-_STRUCTURED = {"theory", "config", "versions", "devices", "free_field", "seeds", "sources", "analysis", "progress"}
+_STRUCTURED = {"theory", "config", "versions", "devices", "free_field", "seeds", "sources", "analysis"}
 """Attributes that are stored as JSON."""
 _HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
 _CHUNK_BYTES = 2**20
@@ -33,37 +33,6 @@ class Record(NamedTuple):
 def grouped(name: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Put arrays below one group: the opposite of `Record.group`."""
     return {f"{name}/{key}": np.asarray(value) for key, value in arrays.items()}
-
-
-@contextmanager
-def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
-    """Yield a temporary file that takes the place of `path` once all of it is on disk."""
-    path = Path(path)
-    if not overwrite and path.exists():
-        raise FileExistsError(f"{path} exists already; remove it, or choose another name")
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with temporary.open("w+b") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)  # or a power cut could undo the renaming, but not the deletions that rely on it
-    finally:
-        os.close(folder)
-
-
-def remove_leftovers(folder: Path) -> None:
-    """Delete what `atomic` left behind when its process was killed."""
-    for path in folder.glob(".*.????????.tmp"):
-        path.unlink()
 
 
 def create(stream: IO[bytes], kind: str) -> h5py.File:
@@ -97,7 +66,11 @@ def write_arrays(file: h5py.File, arrays: Mapping[str, Any]) -> None:
 
 
 def write_attrs(file: h5py.File, attrs: Mapping[str, Any]) -> None:
-    file.attrs.update({name: json.dumps(value) if name in _STRUCTURED else value for name, value in attrs.items()})
+    for name, value in attrs.items():
+        value = json.dumps(value) if name in _STRUCTURED else value
+        if isinstance(value, str):  # with a fixed length, since HDF5 keeps other strings where no checksum covers them
+            value = np.array(value.encode(), h5py.string_dtype(length=max(len(value.encode()), 1)))
+        file.attrs[name] = value
 
 
 def save_record(path: Path, kind: str, record: Record, *, overwrite: bool = True) -> None:
@@ -124,10 +97,10 @@ class Reader:
             raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}: it is no HDF5 file")
         with self._checked():
             self._file = h5py.File(self._stream, "r")
-            found, version = str(self._file.attrs.get("format")), self._file.attrs.get("format_version")
-        self.kind = found.removeprefix("lattice_flows ")
+            found, version = (_decode(name, self._file.attrs.get(name)) for name in ("format", "format_version"))
+        self.kind = str(found).removeprefix("lattice_flows ")
         if found not in [f"lattice_flows {kind}" for kind in kinds]:
-            actual = f"a lattice_flows {self.kind}" if self.kind != found else "another program's HDF5 file"
+            actual = f"a lattice_flows {self.kind}" if self.kind != str(found) else "another program's HDF5 file"
             raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}, but {actual}")
         if version != FORMAT_VERSION:
             raise ValueError(
@@ -171,7 +144,8 @@ class Reader:
 
 
 def _decode(name: str, value: Any) -> Any:
-    return json.loads(value) if name in _STRUCTURED else np.asarray(value).tolist()
+    value = value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
+    return json.loads(value) if name in _STRUCTURED else value
 
 
 def load_record(path: str | Path, kind: str) -> Record:

@@ -90,7 +90,8 @@ def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
     """Copy the chains of several ensembles into the file. Where a chain has no value, NaN or False stands."""
     starts = np.cumsum([0, *(source.shapes[LENGTHS][0] for source in sources)]).tolist()
     for name in {name for source in sources for name in source.shapes if is_series(name)}:
-        longest = max(source.shapes.get(name, (0, 0))[1] for source in sources)
+        like = name if name == FIELDS else "diagnostics/accepted"
+        longest = max(source.shapes.get(like, (0, 0))[1] for source in sources)
         for source, start in zip(sources, starts, strict=False):
             if name in source.shapes:
                 _copy(source, name, file, (starts[-1], longest), start, 0)

@@ -10,7 +10,8 @@ import numpy as np
 
 from lattice_flows.analysis.summary import Analysis, analyze
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.files import atomic, create, grouped, reopen, write_arrays, write_attrs
+from lattice_flows.storage.atomic import atomic
+from lattice_flows.storage.files import create, grouped, reopen, write_arrays, write_attrs
 
 
 def write_ensemble(

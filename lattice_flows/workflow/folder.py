@@ -8,7 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from lattice_flows.storage.files import Reader, atomic, remove_leftovers
+from lattice_flows.storage.atomic import atomic, remove_leftovers
+from lattice_flows.storage.files import Reader
 from lattice_flows.storage.layout import SEGMENTS, pieces
 from lattice_flows.theory import Theory
 from lattice_flows.workflow.settings import Settings, flatten, validated

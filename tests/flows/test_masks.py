@@ -29,10 +29,12 @@ def test_every_site_is_drawn_once_and_after_all_that_it_sees(shape, separation):
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (63, 65), (97, 41), (15, 16, 17), (4099,)])
-def test_work_grows_as_the_volume_on_any_shape(shape):
-    tiers = plan(shape)
-    assert sum(tier.sites.size for tier in tiers) < 1.6 * math.prod(shape)
-    assert sum(len(tier.sites) for tier in tiers) < math.prod(shape) / 10
+def test_any_shape_takes_little_padding_and_rounds_that_grow_slower_than_the_volume(shape):
+    larger = tuple(2 * side - side % 2 for side in shape)
+    small, large = plan(shape), plan(larger)
+    assert sum(tier.sites.size for tier in small) < 1.6 * math.prod(shape)
+    rounds = [sum(len(tier.sites) for tier in tiers) for tiers in (small, large)]
+    assert rounds[1] / rounds[0] < math.prod(larger) / math.prod(shape)
 
 
 def test_broken_masks_are_refused():

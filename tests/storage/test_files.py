@@ -12,7 +12,8 @@ from hypothesis.extra import numpy as hnp
 
 import lattice_flows as lf
 import truth
-from lattice_flows.storage.files import FORMAT_VERSION, Reader, Record, atomic, create, load_record, save_record
+from lattice_flows.storage.atomic import atomic
+from lattice_flows.storage.files import FORMAT_VERSION, Reader, Record, create, load_record, save_record
 from lattice_flows.storage.layout import join
 from support import FORMATS, SMALL_MODEL, arrays, assert_agrees
 

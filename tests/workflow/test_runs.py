@@ -44,7 +44,7 @@ def finished(tmp_path_factory):
 
 
 def test_the_main_job_and_the_same_in_interrupted_stages(tmp_path, monkeypatch):
-    words = (*THEORY, "train.steps=300")
+    words = (*THEORY, "train.steps=300", "flow.width=8", "flow.depth=2")
     printed = json.loads(command("run", *words, "--json", "--out", tmp_path / "whole")[0])
     assert printed["diagnostics"]["trusted"]
     assert printed["diagnostics"]["ess"] > 0.95
@@ -93,10 +93,9 @@ def test_sample_needs_a_model_and_a_folder_must_be_writable(tmp_path):
 def test_a_full_disk_loses_nothing(finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "run")
 
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, 4_000_000))
-
-    errors = command("run", *TRAINED, "--out", folder, status=1, preexec_fn=small_disk)[1]
+    process = launch("run", *TRAINED, "--out", folder)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (4_000_000, 4_000_000))
+    errors = finish(process, 1)[1]
     assert "error: cannot write" in errors.splitlines()[-1]
     assert_same_file(folder / "ensemble.h5", finished / "ensemble.h5")
     assert not list(folder.glob(".*.tmp"))
@@ -130,7 +129,16 @@ def assert_fresh_and_right(folder, draws):
 def test_a_run_from_two_processes_goes_on_with_other_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    words = ("run", *THEORY, "train.steps=200", "flow.depth=1", "sample.algorithm=flow", "--out", tmp_path)
+    words = (
+        "run",
+        *THEORY,
+        "train.steps=200",
+        "flow.width=8",
+        "flow.depth=2",
+        "sample.algorithm=flow",
+        "--out",
+        tmp_path,
+    )
     ranks = [
         launch(*words, "sample.draws=40000", "--coordinator", address, "--processes", 2, "--rank", k) for k in (0, 1)
     ]
@@ -139,7 +147,7 @@ def test_a_run_from_two_processes_goes_on_with_other_devices(tmp_path):
     assert lf.info(tmp_path).facts["devices"] == {"kind": "cpu", "count": 4, "processes": 2}
     first = arrays(tmp_path / "ensemble.h5")["fields/phi"]
     command(*words, "sample.draws=70000", cores=1)
-    command(*words, "sample.draws=100000", cores=3)
+    command(*words, "sample.draws=100000", cores=2)
     assert_fresh_and_right(tmp_path, 100_000)
     np.testing.assert_array_equal(lf.load_ensemble(tmp_path).fields()[:, : first.shape[1]], first)
 
@@ -165,7 +173,7 @@ def test_merge_keeps_every_draw_and_refuses_what_does_not_belong(finished, ensem
 
 
 def test_a_scan_starts_each_point_from_its_neighbour_and_resumes(tmp_path):
-    words = (*THEORY, "train.steps=300", "theory.lam=[7,8]")
+    words = (*THEORY, "train.steps=300", "flow.width=8", "flow.depth=2", "theory.lam=[7,8]")
     with pytest.raises(ValueError, match="no lower bound"):
         lf.scan(*words, "theory.lam=[7,-8]", out=tmp_path)
     lf.scan(*words, "theory.lam=[7]", out=tmp_path, progress=False)

@@ -1,0 +1,75 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent / "tests"))  # for `truth`
+CLI = [sys.executable, "-m", "lattice_flows"]
+
+
+class Timed(NamedTuple):
+    out: str
+    seconds: float
+    gigabytes: float
+    log: list[tuple[float, str]]  # each line of stderr, with its time
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def until(self, start):
+        """The seconds until the first line of progress that starts so."""
+        return next(seconds for seconds, line in self.log if line.startswith(start))
+
+
+def timed(*words, cache=None):
+    """Run a program to its end. `cache` is a folder for its compilation cache."""
+    environment = os.environ | ({"XDG_CACHE_HOME": str(cache)} if cache else {})
+    with tempfile.TemporaryFile("w+") as out:
+        start = time.monotonic()
+        process = subprocess.Popen(
+            list(map(str, words)), stdout=out, stderr=subprocess.PIPE, text=True, env=environment
+        )
+        log = [(time.monotonic() - start, line) for line in process.stderr]
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{' '.join(map(str, words))} failed:\n{''.join(line for _, line in log)}")
+        out.seek(0)
+        return Timed(out.read(), time.monotonic() - start, usage.ru_maxrss / 2**20, log)
+
+
+def run(config, *words, cache=None):
+    """Time `lattice-flows run` in a new folder. `config` is a preset's name, or the keys of [theory]."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(config, dict):
+            text = "[theory]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
+            config = Path(folder) / "theory.toml"
+            config.write_text(text)
+        return timed(*CLI, "run", config, *words, "--json", "--out", Path(folder) / "run", cache=cache)
+
+
+def shipped(name):
+    """The words that sample with a preset's shipped model, by independent Metropolis alone."""
+    return name, f"train.start_from={name}", "train.steps=0", "sample.algorithm=flow"
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def describe(theory):
+    couplings = (f"{key} {value:g}" for key, value in theory.items() if key != "shape")
+    return ", ".join(["×".join(map(str, theory["shape"])), *couplings])
