@@ -45,6 +45,17 @@ class Gaussian(nnx.Module):
         return log_q.reshape(len(phi), -1).sum(1, dtype=float)
 
 
+def shaken(module, dtype=np.float32, size=0.1):
+    """Move a module's weights away from their start, and convert them."""
+    rng = np.random.default_rng(1)
+    with jax.enable_x64(True):
+        for _, node in nnx.iter_graph(module):
+            if isinstance(node, nnx.Variable) and np.issubdtype(node.dtype, np.floating):
+                value = np.asarray(node.get_value()) + size * isinstance(node, nnx.Param) * rng.normal(size=node.shape)
+                node.set_value(jnp.asarray(value.astype(dtype)))
+    return module
+
+
 def untrained(theory, flow):
     return lf.train(theory, flow=flow, steps=0, progress=False)
 

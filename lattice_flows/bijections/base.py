@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -58,16 +59,20 @@ class Family(Bijection):
     n_even: ClassVar[int]
     n_odd: ClassVar[int]
     has_width: ClassVar[bool] = True
+    listed: ClassVar[tuple[str, ...]] = ()
+    """The parameters that list several values along their leading axis."""
     bounds: ClassVar[dict[str, tuple[float, float]]] = {}
     """The open interval of each parameter that is not free to take any finite value."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
+            if field.name in self.listed:
+                object.__setattr__(self, field.name, tuple(getattr(self, field.name)))
             parameter = getattr(self, field.name)
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(parameter)):
+            if is_traced(parameter):
                 continue
             low, high = self.bounds.get(field.name, (-math.inf, math.inf))
-            values = np.asarray(parameter, dtype=float)
+            values = np.concatenate([[], *(np.ravel(np.asarray(leaf, float)) for leaf in jax.tree.leaves(parameter))])
             outside = values[~((low < values) & (values < high))]
             if outside.size:
                 raise ValueError(
@@ -89,8 +94,15 @@ class Family(Bijection):
     def _constrain(even: list[Array], odd: list[Array], width: float) -> tuple[ArrayLike, ...]:
         """Return the parameters in the order of the fields."""
 
-    def _parameters_like(self, x: Array) -> list[Array]:
-        return [jnp.asarray(getattr(self, field.name), dtype=x.dtype) for field in fields(self)]
+    def _parameters_like(self, x: Array) -> list[Any]:
+        cast = partial(jnp.asarray, dtype=x.dtype)
+        values = ((name, getattr(self, name)) for name in self.__match_args__)
+        return [tuple(map(cast, value)) if name in self.listed else cast(value) for name, value in values]
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether JAX is tracing any of these values, so that they cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def rows(raw: Raw) -> list[Array]:

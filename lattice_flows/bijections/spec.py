@@ -1,5 +1,6 @@
 """The families by name, and the static description of a stack that a network parametrizes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from lattice_flows.bijections.affine import Affine
 from lattice_flows.bijections.base import Family, Raw, check_counts, rows
 from lattice_flows.bijections.cubic import CubicConjugation
+from lattice_flows.bijections.mixture import GaussianMixtureCDF
 from lattice_flows.bijections.rational import CubicRational
 from lattice_flows.bijections.sinh import SinhConjugation
+from lattice_flows.bijections.spline import RationalQuadraticSpline
 from lattice_flows.bijections.stack import Stack
 
 FAMILIES: dict[str, type[Family]] = {
@@ -16,6 +19,8 @@ FAMILIES: dict[str, type[Family]] = {
     "sinh": SinhConjugation,
     "cubic": CubicConjugation,
     "affine": Affine,
+    "spline": RationalQuadraticSpline,
+    "mixture": GaussianMixtureCDF,
 }
 
 
@@ -23,7 +28,7 @@ FAMILIES: dict[str, type[Family]] = {
 class StackSpec:
     """The names of a stack's layers, in the order in which `forward` applies them."""
 
-    families: tuple[str, ...]
+    families: Sequence[str]
 
     def __post_init__(self) -> None:
         if isinstance(self.families, str):

@@ -102,22 +102,22 @@ class Conditioner(nnx.Module):
 
     def bijection(self, w: Weights, seen: Float[Array, "neighbour site"]) -> Stack:
         """Return the bijection of each site, given the weights of one network and one head."""
-        features = _dense(w["taps"], seen)
+        features = dense(w["taps"], seen)
         odd, even = features[:1], []
         if "odd" in w:
             u = features[1:]
             t = 1 / jnp.sqrt(1 + u * u)
-            odd = _dense(w["odd"], u * t) + odd * (np.arange(len(w["odd"])) == 0)[:, None]
-            even = [_dense(w["even"], t - 0.7)]
-        u, v = _dense(w["head_odd"], odd), _dense(w["head_even"], *even)
+            odd = dense(w["odd"], u * t) + odd * (np.arange(len(w["odd"])) == 0)[:, None]
+            even = [dense(w["even"], t - 0.7)]
+        u, v = dense(w["head_odd"], odd), dense(w["head_even"], *even)
         t = 1 / jnp.sqrt(1 + u * u + v * v)
-        *raw_odd, shift, centre = jnp.unstack(_dense(w["out_odd"], u * t, odd[:1]))
-        *raw_even, log_scale = jnp.unstack(_dense(w["out_even"], t, *even))
+        *raw_odd, shift, centre = jnp.unstack(dense(w["out_odd"], u * t, odd[:1]))
+        *raw_even, log_scale = jnp.unstack(dense(w["out_even"], t, *even))
         last = Affine(log_scale + w["log_spread"], odd[0] + shift * jnp.exp(w["log_spread"]))
         return Stack((Affine(0.0, centre), *self.stack.build(raw_even, raw_odd).layers, Affine(0.0, -centre), last))
 
 
-def _dense(weights: Array, *blocks: Array) -> Array:
+def dense(weights: Array, *blocks: Array) -> Array:
     """Multiply the rows of all blocks by the matrix; a column left over is the bias."""
     *parts, bias = jnp.split(weights, np.cumsum([0, *map(len, blocks)])[1:].tolist(), axis=1)
     # Anything below HIGHEST is TF32 on a GPU, where sampling and log_prob could then round differently.

@@ -31,7 +31,7 @@ def model_path(name: str | Path) -> Path:
     path = pretrained().get(str(name).lower(), Path(name).expanduser())
     path = path / "model.h5" if path.is_dir() else path
     if not path.is_file():
-        hint = nearest(str(name).lower(), [*pretrained()] or ["none"])
+        hint = nearest(Path(name).name.lower(), list(pretrained()))
         raise FileNotFoundError(f"there is no model {path}, and no preset of that name; the nearest preset is {hint}")
     return path
 

@@ -23,6 +23,8 @@ def resolve(theory: Theory, settings: Settings, parent: Mapping[str, Any] | None
     if parent is not None:
         flow = flow.filled(_inherited(theory, settings, parent))
     architecture = flow.architecture or "multiscale"
+    if set(flow.bijection or ["rational"]) <= {"spline", "mixture"}:  # one of these bends in several places already
+        flow = flow.filled({"depth": 1})
     flow = flow.filled(_flow_defaults(theory, architecture) | {"architecture": architecture})
     if flow.symmetric and not theory.symmetric and train.steps != 0:
         raise ValueError("flow.symmetric is true, but the action is not even in the field; leave that key out")

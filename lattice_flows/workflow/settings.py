@@ -31,7 +31,7 @@ def _listed(value: Any) -> Any:
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_number)]
 Named = BeforeValidator(_name)
-Family = Annotated[Literal["rational", "sinh", "cubic", "affine"], Named]
+Family = Annotated[Literal["rational", "sinh", "cubic", "affine", "spline", "mixture"], Named]
 ByLevel = Annotated[list[Annotated[Count, Field(ge=1, le=256)]], BeforeValidator(_listed), Field(min_length=1)]
 
 

@@ -111,8 +111,10 @@ def test_parity_is_exact(case):
 
 def test_zeros_give_a_trainable_identity(case):
     out = case.run(even=0 * case.even, odd=0 * case.odd)
-    np.testing.assert_allclose(out["y"], case.x, rtol=8 * case.eps)
-    np.testing.assert_allclose(out["log_dydx"], 0, atol=8 * case.eps)
+    # These two compute y from the knots and from log F, which are not small where x is.
+    floor = 8 * case.eps * (case.spec.families in [("spline",), ("mixture",)])
+    np.testing.assert_allclose(out["y"], case.x, rtol=8 * case.eps, atol=floor)
+    np.testing.assert_allclose(out["log_dydx"], 0, atol=8 * case.eps + 4 * floor * (case.spec.families == ("mixture",)))
     sensitivity = np.concatenate([out["d_even"][0], out["d_odd"][0]]).std(axis=1)
     assert 0.1 < sensitivity.max() < 3
 

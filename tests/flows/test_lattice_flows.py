@@ -13,6 +13,7 @@ from lattice_flows.flows.build import build_flow, get_arrays
 from lattice_flows.flows.transfer import transfer
 from lattice_flows.sampling.parallel import QUICK_COMPILE
 from lattice_flows.theory.gaussian import FreeField
+from support import shaken
 
 OPTIONS = QUICK_COMPILE | {"xla_backend_optimization_level": 0}
 SETTINGS = dict(architecture="multiscale", bijection=["rational"], depth=1, symmetric=True, zero_mode=True, layers=3)
@@ -28,16 +29,6 @@ CASES = {
 def run(function, *arguments):
     with jax.enable_x64(True):
         return jax.device_get(jax.jit(function, compiler_options=OPTIONS)(*arguments))
-
-
-def shaken(module, dtype=np.float32, size=0.1):
-    rng = np.random.default_rng(1)
-    with jax.enable_x64(True):
-        for _, node in nnx.iter_graph(module):
-            if isinstance(node, nnx.Variable) and np.issubdtype(node.dtype, np.floating):
-                value = np.asarray(node.get_value()) + size * isinstance(node, nnx.Param) * rng.normal(size=node.shape)
-                node.set_value(jnp.asarray(value.astype(dtype)))
-    return module
 
 
 def flow_of(shape, dtype=np.float32, **changes):
