@@ -45,14 +45,14 @@ def timed(*words, cache=None):
         return Timed(out.read(), time.monotonic() - start, usage.ru_maxrss / 2**20, log)
 
 
-def run(config, *words, cache=None):
-    """Time `lattice-flows run` in a new folder. `config` is a preset's name, or the keys of [theory]."""
+def run(config, *words, cache=None, out=None):
+    """Time `lattice-flows run`, by default in a new folder. `config` is a preset's name, or the keys of [theory]."""
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(config, dict):
             text = "[theory]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
             config = Path(folder) / "theory.toml"
             config.write_text(text)
-        return timed(*CLI, "run", config, *words, "--json", "--out", Path(folder) / "run", cache=cache)
+        return timed(*CLI, "run", config, *words, "--json", "--out", out or Path(folder) / "run", cache=cache)
 
 
 def shipped(name):

@@ -9,8 +9,8 @@ import lattice_flows as lf
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--architecture", nargs="+", default=["checkerboard", "multiscale"])
-parser.add_argument("--seeds", type=int, default=4)
-parser.add_argument("--steps", type=int, default=1000)
+parser.add_argument("--seeds", type=int, default=3)
+parser.add_argument("--steps", type=int, default=600)
 args = parser.parse_args()
 lf.use_all_cores()
 

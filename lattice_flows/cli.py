@@ -1,5 +1,6 @@
 """The command line: argument parsing only. Modules are imported on demand, so that errors come at once."""
 
+import gc
 import json
 import os
 import sys
@@ -57,6 +58,9 @@ def _stage(stage: Any) -> Callable[..., None]:
 
         job, cluster = Job(time_limit=time_limit), devices.Cluster(coordinator, processes, rank)
         together = distributed or cluster != devices.Cluster()
+        if together:  # the library that joins CPU processes writes to stdout, which is for results alone
+            sys.stdout = os.fdopen(os.dup(1), "w")
+            os.dup2(2, 1)
         start = partial(devices.start, device, cluster if together else None, cores)
 
         def work() -> Any:
@@ -162,6 +166,7 @@ def main() -> None:
     """Run a command, and turn every expected failure into one line and an exit status."""
     from lattice_flows.workflow.job import Interrupted
 
+    gc.set_threshold(100_000)  # importing and tracing make many objects that all stay alive
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
     try:
         app()

@@ -23,7 +23,7 @@ _GENERATOR = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="g
 _STYLE = """
 body {font: 15px/1.45 system-ui, sans-serif; color: #1f2328; max-width: 75em; margin: 2em auto; padding: 0 1em}
 table {border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em}
-td, th {padding: .15em 1em .15em 0; border-bottom: 1px solid #d1d9e0; overflow-wrap: anywhere}
+td, th {padding: .15em 1em .15em 0; border-bottom: 1px solid #d1d9e0; vertical-align: top}
 .plots {display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); gap: 1em}
 img {width: 100%}
 """

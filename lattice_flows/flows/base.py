@@ -9,14 +9,11 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from lattice_flows.flows.variables import Fixed
 from lattice_flows.flows.zero_mode import ZeroMode
 from lattice_flows.theory.lattice import Shape, batch_first, batch_last, site_sum
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-
-
-class Fixed(nnx.Variable):
-    """An array that is stored with a flow but never trained."""
 
 
 class PathSample(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
 
@@ -71,7 +71,7 @@ def set_arrays(module: nnx.Module, arrays: Mapping[str, np.ndarray]) -> None:
     if {name: v.shape for name, v in variables.items()} != {name: a.shape for name, a in arrays.items()}:
         raise ValueError("the stored weights do not fit the flow's settings")
     for name, variable in variables.items():
-        variable.set_value(jnp.asarray(arrays[name]))
+        variable.set_value(jax.device_put(arrays[name]))
 
 
 def _variables(module: nnx.Module) -> dict[str, nnx.Variable]:

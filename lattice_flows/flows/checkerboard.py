@@ -8,9 +8,10 @@ from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows import noise
-from lattice_flows.flows.base import Fixed, Flow, log_prior, read_rows
+from lattice_flows.flows.base import Flow, log_prior, read_rows
 from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
 from lattice_flows.flows.spectrum import Spectrum
+from lattice_flows.flows.variables import fixed
 from lattice_flows.flows.zero_mode import ZeroMode
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import coordinates, offsets_by_distance, site_index, site_sum
@@ -53,9 +54,9 @@ class Checkerboard(Flow):
         near = site_index(points[sites][:, None] + offsets[:, None], free.shape)
         stencil = np.where(colour[near] != np.arange(2)[:, None, None], row[near] % half, half)
 
-        self.scale = Fixed(jnp.asarray(np.sqrt(free.spectrum.mean()), jnp.float32))
-        self.sites, self.row_of_site = Fixed(jnp.asarray(sites, jnp.int32)), Fixed(jnp.asarray(row, jnp.int32))
-        self.stencil, self.real = Fixed(jnp.asarray(stencil, jnp.int32)), Fixed(jnp.asarray(real))
+        self.scale = fixed(np.sqrt(free.spectrum.mean()))
+        self.sites, self.row_of_site = fixed(sites), fixed(row)
+        self.stencil, self.real = fixed(stencil), fixed(real)
         self.zero_mode = ZeroMode(zero_mode, ("sinh", "sinh", "rational", "rational", "affine")) if zero_mode else None
         self.spectrum = Spectrum(free)
         reach = 1 / np.maximum((offsets**2).sum(1), 1)

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from lattice_flows.bijections import Affine, Stack, StackSpec
-from lattice_flows.flows.base import Fixed
+from lattice_flows.flows.variables import fixed, parameter
 
 Weights = dict[str, Array]
 _SHARED_GAIN = 2.5  # shared weights learn from many sites at once, so an optimizer step may move them further
@@ -52,7 +52,7 @@ class Conditioner(nnx.Module):
         rng: np.random.Generator,
     ) -> None:
         self.stack, self.symmetric = stack, symmetric
-        self.linear, self.spread = Fixed(jnp.asarray(linear, jnp.float32)), Fixed(jnp.asarray(spread, jnp.float32))
+        self.linear, self.spread = fixed(linear), fixed(spread)
         (networks, neighbours), (width, bottleneck, head) = linear.shape, sizes
 
         def random(*shape: int) -> np.ndarray:
@@ -61,7 +61,7 @@ class Conditioner(nnx.Module):
         taps = np.zeros((networks, width + 1, neighbours + (not symmetric)))
         # A far neighbour matters little, so its weights are learnt in small units and pick up little noise.
         unit = np.sqrt(np.maximum(reach / np.maximum(reach.max(1, keepdims=True), 1e-3), 1e-3))
-        self.unit = Fixed(jnp.asarray(np.pad(unit, ((0, 0), (0, int(not symmetric))), constant_values=1), jnp.float32))
+        self.unit = fixed(np.pad(unit, ((0, 0), (0, int(not symmetric))), constant_values=1))
         start = (
             random(networks, width, neighbours) * reach[:, None] + 0.7 * random(networks, width, 1) * linear[:, None]
         )
@@ -81,8 +81,8 @@ class Conditioner(nnx.Module):
         shared["head_odd"][..., 0] = np.geomspace(0.4, 2, head)
         shared["out_odd"][:, -1, -1] = 1.5  # the stack's centre starts near φ = 0, where the potential has its own
         shared["out_even"][:, -1, head] = bool(width)
-        self.own = nnx.Dict({name: nnx.Param(jnp.asarray(w, jnp.float32)) for name, w in own.items()})
-        self.shared = nnx.Dict({k: nnx.Param(jnp.asarray(w / _SHARED_GAIN, jnp.float32)) for k, w in shared.items()})
+        self.own = nnx.Dict({name: parameter(w) for name, w in own.items()})
+        self.shared = nnx.Dict({k: parameter(w / _SHARED_GAIN) for k, w in shared.items()})
 
     def own_weights(self) -> Weights:
         """Return each stencil network's weights, with the fixed parts folded in, along a leading axis."""

@@ -13,10 +13,11 @@ from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from lattice_flows.bijections import StackSpec
-from lattice_flows.flows.base import LOG_SQRT_2PI, Fixed, log_normal, read_rows
+from lattice_flows.flows.base import LOG_SQRT_2PI, log_normal, read_rows
 from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.tiers import Tier
+from lattice_flows.flows.variables import fixed
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import site_index, site_sum
 
@@ -53,7 +54,7 @@ class TierCoupling(nnx.Module):
     ) -> None:
         self.start, self.pooled = start, sizes.width == 0
         self.count = int((tier.sites != ABSENT).sum())
-        self.tier = nnx.Dict({name: Fixed(jnp.asarray(table, jnp.int32)) for name, table in tier._asdict().items()})
+        self.tier = nnx.Dict({name: fixed(table) for name, table in tier._asdict().items()})
         rows = np.where(tier.stencil == ABSENT, ZERO_ROW, row_of_site[tier.stencil])
         linear, spread = _gaussian_conditionals(tier.offsets, free, signed)
         distance2 = (tier.offsets**2).sum(-1)
@@ -64,7 +65,7 @@ class TierCoupling(nnx.Module):
             reach = np.pad(reach, ((0, 0), (1, 0)), constant_values=0.3)
         if self.pooled:
             linear, reach = linear.sum(1, keepdims=True), reach[:, :1]
-        self.rows = Fixed(jnp.asarray(rows, jnp.int32))
+        self.rows = fixed(rows)
         self.conditioner = Conditioner(
             linear=linear, spread=spread, reach=reach, sizes=sizes, stack=stack, symmetric=symmetric, heads=1, rng=rng
         )
@@ -84,9 +85,9 @@ class TierCoupling(nnx.Module):
             y, log_slope = self.conditioner.bijection(weights, seen).forward(z)
             if path:
                 # One Newton step from z inverts the map at fixed weights, exactly to first order.
-                fixed = self.conditioner.bijection(stop_gradient(weights), seen)
-                z = z + (y - fixed.forward(z)[0]) * stop_gradient(jnp.exp(-log_slope))
-                log_slope = fixed.forward(z)[1]
+                frozen = self.conditioner.bijection(stop_gradient(weights), seen)
+                z = z + (y - frozen.forward(z)[0]) * stop_gradient(jnp.exp(-log_slope))
+                log_slope = frozen.forward(z)[1]
             return y, log_normal(z) - log_slope
 
         def step(x: Rows, table: _Round) -> tuple[Rows, Array]:

@@ -12,11 +12,12 @@ from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows import noise
-from lattice_flows.flows.base import Fixed, Flow, PathSample, log_prior, read_rows
+from lattice_flows.flows.base import Flow, PathSample, log_prior, read_rows
 from lattice_flows.flows.conditioner import Sizes
 from lattice_flows.flows.coupling import FIRST_ROW, SIGN_ROW, TierCoupling
 from lattice_flows.flows.masks import ABSENT, Step, final_step, level_steps
 from lattice_flows.flows.tiers import Tier, check_partition, pack
+from lattice_flows.flows.variables import fixed, parameter
 from lattice_flows.flows.zero_mode import ZeroMode
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import Shape
@@ -53,12 +54,10 @@ class Multiscale(Flow):
         sites = np.concatenate([tier.sites.ravel() for tier in tiers])
         row_of_site = FIRST_ROW + np.argsort(sites, kind="stable")[(sites == ABSENT).sum() :]
         starts = FIRST_ROW + np.cumsum([0, *(tier.sites.size for tier in tiers)])
-        self.scale = Fixed(jnp.asarray(free.rms, jnp.float32))
-        self.row_of_site = Fixed(jnp.asarray(row_of_site, jnp.int32))
-        self.site_of_row = Fixed(jnp.asarray(np.maximum(sites, 0), jnp.int32))
-        self.log_odds = (Fixed if symmetric else nnx.Param)(
-            jnp.full((1, 1), free.log_odds, jnp.float32) * (not symmetric)
-        )
+        self.scale = fixed(free.rms)
+        self.row_of_site = fixed(row_of_site)
+        self.site_of_row = fixed(np.maximum(sites, 0))
+        self.log_odds = fixed(np.zeros((1, 1))) if symmetric else parameter(np.full((1, 1), free.log_odds))
         self.zero_mode = ZeroMode(zero_mode, ("rational", "rational")) if zero_mode else None
         self.tiers = nnx.List(
             TierCoupling(

@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float
 
-from lattice_flows.flows.base import Fixed
+from lattice_flows.flows.variables import fixed, parameter
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import momentum_squared
 
@@ -20,10 +20,8 @@ class Spectrum(nnx.Module):
     def __init__(self, free: FreeField) -> None:
         self.shape = free.shape
         _, first, kind = np.unique(momentum_squared(free.shape).round(10), return_index=True, return_inverse=True)
-        self.kind = Fixed(jnp.asarray(kind.reshape(free.shape), jnp.int32))
-        self.log_scale = nnx.Param(
-            jnp.asarray(np.log(free.spectrum.flat[first] / free.spectrum.mean()) / 2, jnp.float32)
-        )
+        self.kind = fixed(kind.reshape(free.shape))
+        self.log_scale = parameter(np.log(free.spectrum.flat[first] / free.spectrum.mean()) / 2)
 
     def scale(self, x: Float[Array, "site batch"], *, inverse: bool) -> tuple[Array, Array]:
         """Return the fields with their modes scaled, or scaled back, and the log-determinant of that."""

@@ -33,6 +33,8 @@ def transfer(old: Flow, new: Flow, *, scale: float) -> None:
 
 def _transfer_tier(old: TierCoupling, new: TierCoupling, *, signed: bool) -> None:
     ours, theirs = np.asarray(new.tier["offsets"][...]), np.asarray(old.tier["offsets"][...])
+    if old.conditioner.own["taps"].shape[1] != new.conditioner.own["taps"].shape[1]:
+        return  # a level of another width, which the smaller lattice did not have, starts afresh
     if new.pooled or np.array_equal(ours, theirs):
         _copy(old.conditioner, new.conditioner)
         return

@@ -3,12 +3,14 @@
 import math
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from lattice_flows.bijections import Stack, StackSpec
+from lattice_flows.flows.variables import parameter
 
 _GAIN = 4.0
 
@@ -22,15 +24,15 @@ class ZeroMode(nnx.Module):
 
     def __init__(self, position: str, families: tuple[str, ...]) -> None:
         self.position, self.stack = position, StackSpec(families)
-        self.raw = nnx.Param(jnp.zeros((self.stack.n_even, 1), jnp.float32))
+        self.raw = parameter(np.zeros((self.stack.n_even, 1)))
 
     def bijection(self) -> Stack:
         """Return f."""
         return self.stack.build(_GAIN * self.raw[...], [0.0] * self.stack.n_odd)
 
-    def curve(self) -> dict[str, Array]:
+    def curve(self) -> dict[str, ArrayLike]:
         """Return f on a grid, as `u` and `f`."""
-        u = jnp.linspace(-8, 8, 161, dtype=self.raw.dtype)
+        u = np.linspace(-8, 8, 161, dtype=self.raw.dtype)
         return {"u": u, "f": jax.jit(lambda self: self.bijection().forward(u)[0])(self)}
 
     def forward(self, x: Float[Array, "site batch"]) -> tuple[Array, Array]:

@@ -55,7 +55,7 @@ class Stepper:
 
     def model(self, weights: Weights) -> Any:
         """Return a copy of the model with these weights."""
-        params = [jnp.asarray(np.asarray(param)) for param in weights.params]
+        params = [jax.device_put(np.asarray(param)) for param in weights.params]
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, params), self._fixed, copy=True)
 
     def advance(

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from lattice_flows.theory import Theory
+from lattice_flows.theory import Phi4, Theory
 from lattice_flows.workflow.settings import Settings
 
 _FIELD_BYTES_PER_DRAW = 128
@@ -49,8 +49,21 @@ def _flow_defaults(theory: Theory, architecture: str) -> dict[str, Any]:
         sizes = {"depth": 2, "width": [16], "neighbours": [(6, 16, 38, 40)[dimensions - 1]], "separation": [1]}
         return common | sizes | {"zero_mode_position": "latent"}
     neighbours, separation = {1: ([4], [1]), 2: ([32, 48], [8, 4]), 3: ([64], [4]), 4: ([128], [4])}[dimensions]
-    sizes = {"depth": 3, "width": [8, 24, 32], "neighbours": neighbours, "separation": separation}
+    sizes = {
+        "depth": 3 + _has_barrier(theory),
+        "width": [8, 24, 32],
+        "neighbours": neighbours,
+        "separation": separation,
+    }
     return common | sizes | {"zero_mode_position": "field"}
+
+
+def _has_barrier(theory: Theory) -> bool:
+    """Whether a site's potential has two clear wells even between neighbours that cancel, as at strong coupling."""
+    if not isinstance(theory, Phi4):
+        return False
+    c = theory.coefficients
+    return c.quadratic + 2 * len(theory.shape) * c.kinetic < -math.sqrt(c.quartic)
 
 
 def _inherited(theory: Theory, settings: Settings, parent: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,6 +73,7 @@ def _join(cluster: Cluster) -> None:
         jax.distributed.initialize(
             *cluster,
             local_device_ids=own_gpu,
+            shutdown_timeout_seconds=86_400,  # the others wait while rank 0 writes the ensemble
             coordinator_bind_address=cluster.coordinator if loopback else None,
             cluster_detection_method="deactivate" if None not in cluster else None,
         )

@@ -110,6 +110,14 @@ def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
     np.testing.assert_array_equal(get_arrays(new)["zero_mode/raw"], get_arrays(old)["zero_mode/raw"])
 
 
+@pytest.mark.parametrize(("small", "large"), [((8, 8), (32, 32)), ((15, 16), (6, 7)), ((2, 2), (9, 9)), ((1,), (70,))])
+def test_transfer_between_any_lattices_carries_the_shared_weights(small, large):
+    old, new = flow_of(small, width=[2, 3, 4]), flow_of(large, width=[2, 3, 4])
+    transfer(old, new, scale=1.0)
+    np.testing.assert_equal(*(get_arrays(flow.tiers[0].conditioner.shared) for flow in (old, new)))
+    assert all(np.isfinite(array).all() for array in get_arrays(new).values())
+
+
 def test_noise_is_normal_white_and_continues_its_stream():
     key = jax.random.key(3)
     z, later = run(lambda: (noise.normal(key, (10**6,), np.float32), noise.normal(key, (9,), np.float32, skip=50)))

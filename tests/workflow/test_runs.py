@@ -136,6 +136,7 @@ def test_a_run_from_two_processes_goes_on_with_other_devices(tmp_path):
         "flow.width=8",
         "flow.depth=2",
         "sample.algorithm=flow",
+        "--json",
         "--out",
         tmp_path,
     )
@@ -143,7 +144,7 @@ def test_a_run_from_two_processes_goes_on_with_other_devices(tmp_path):
         launch(*words, "sample.draws=40000", "--coordinator", address, "--processes", 2, "--rank", k) for k in (0, 1)
     ]
     printed = [finish(process)[0] for process in ranks]
-    assert ["Verdict" in text for text in printed] == [True, False]
+    assert (json.loads(printed[0])["diagnostics"]["draws"], printed[1]) == (40_000, "")
     assert lf.info(tmp_path).facts["devices"] == {"kind": "cpu", "count": 4, "processes": 2}
     first = arrays(tmp_path / "ensemble.h5")["fields/phi"]
     command(*words, "sample.draws=70000", cores=1)

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from lattice_flows.bijections import Stack, StackSpec
-from lattice_flows.flows.base import Fixed
 from lattice_flows.flows.conditioner import dense
+from lattice_flows.flows.variables import fixed, parameter
 
 Columns = Float[Array, "dim batch"]
 Families = Sequence[str]
@@ -66,7 +66,7 @@ class Network(nnx.Module):
         if ranks is not None:
             levels = [ranks[0], *(np.arange(size) % max(inputs - 1, 1) for size in hidden), ranks[1] - 1]
             masks = [new[:, None] >= np.append(old, -1) for old, new in itertools.pairwise(levels)]
-        self.masks = nnx.List(Fixed(jnp.asarray(mask)) for mask in masks)
+        self.masks = nnx.List(fixed(mask) for mask in masks)
 
     def __call__(self, x: Columns) -> Array:
         """Return an array of the shape of `start`, and then the batch."""
@@ -84,17 +84,13 @@ class Split(nnx.Module):
             raise ValueError("mask must be a list that is True for some components, which move, and False for others")
         order = np.argsort(active == 0, kind="stable")
         self.active, self.frozen = int(active.sum()), int((active == 0).sum())
-        self.order, self.back = (Fixed(jnp.asarray(index, jnp.int32)) for index in (order, np.argsort(order)))
+        self.order, self.back = (fixed(index) for index in (order, np.argsort(order)))
 
     def apart(self, x: Columns) -> list[Columns]:
         return jnp.split(x[self.order[...]], [self.active])
 
     def together(self, active: Columns, frozen: Columns) -> Columns:
         return jnp.concatenate([active, frozen])[self.back[...]]
-
-
-def parameter(value: np.ndarray) -> nnx.Param:
-    return nnx.Param(jnp.asarray(value, jnp.float32))
 
 
 def starting_raw(stack: StackSpec, count: int, rng: np.random.Generator) -> Float[np.ndarray, "raw count"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from lattice_flows.bijections import StackSpec
+from lattice_flows.flows.variables import parameter
 from lattice_flows.flows.vector.base import (
     Columns,
     Families,
@@ -16,7 +17,6 @@ from lattice_flows.flows.vector.base import (
     Seed,
     Split,
     apply,
-    parameter,
     starting_raw,
 )
 from lattice_flows.flows.vector.chain import VectorFlow

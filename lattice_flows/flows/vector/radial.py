@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from lattice_flows.bijections import Stack, StackSpec
 from lattice_flows.flows.conditioner import dense
+from lattice_flows.flows.variables import parameter
 from lattice_flows.flows.vector.base import (
     Columns,
     Families,
@@ -21,7 +22,6 @@ from lattice_flows.flows.vector.base import (
     Seed,
     Split,
     build,
-    parameter,
     starting_raw,
 )
 

@@ -1,0 +1,19 @@
+#!/bin/bash
+# One run on one GPU:  sbatch one-gpu.sbatch CONFIG [KEY=VALUE ...] --out DIR
+#SBATCH --job-name=lattice-flows
+#SBATCH --ntasks=1
+#SBATCH --gpus-per-task=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=01:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# The warning signal reaches only what srun starts, and some versions of srun do not inherit the number of CPUs.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    lattice-flows run --device gpu "$@"
+status=$?
+if [[ $status == 75 ]]; then  # saved, but not finished
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
