@@ -12,6 +12,7 @@ import truth
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, default=200)
+parser.add_argument("--algorithms", nargs="+", default=["flow", "mixed", "hmc"])
 args = parser.parse_args()
 lf.use_all_cores()
 
@@ -28,6 +29,8 @@ CASES = {
 failures = 0
 heading("Case", "ESS", "Trusted", "Observable", "Within 1σ (68.3%)", "Within 2σ (95.4%)")
 for number, (title, (source, algorithm, values)) in enumerate(CASES.items()):
+    if algorithm not in args.algorithms:
+        continue
     seeds = range(number * args.seeds, (number + 1) * args.seeds)
     keys = {"algorithm": algorithm, "draws": 20_000, "fields": False, "progress": False}
     results = [lf.analyze(lf.sample(source, seed=seed, **keys)) for seed in seeds]
@@ -36,6 +39,7 @@ for number, (title, (source, algorithm, values)) in enumerate(CASES.items()):
     for name, value in values.items():
         # An exact value's own error is far below the runs', and common to them all, so it is left out.
         pulls = np.array([truth.pull(r[name], np.ravel(value)[0]) for r in results if r.trusted and not r[name].reason])
+        failures += len(pulls) < 0.95 * args.seeds
         covered = {sigmas: int((abs(pulls) < sigmas).sum()) for sigmas in (1, 2)}
         failures += any(
             stats.binomtest(k, len(pulls), 2 * stats.norm.cdf(s) - 1).pvalue < 2e-4 for s, k in covered.items()

@@ -82,8 +82,8 @@ def command(*words, status=0, **options):
 
 def wait_for(condition, process):
     while not condition():
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.02)
+        assert process.poll() is None or condition(), process.communicate()[1]
+        time.sleep(0.002)
 
 
 def arrays(path):

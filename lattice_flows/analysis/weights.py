@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.table import estimate_series
 
-_TAIL = 2**14
+_TAIL, _FIRST = 2**14, 2**16
 _HEAVY_TAIL = 0.7
 _MIN_EFFECTIVE = 100
 
@@ -23,13 +24,16 @@ class Weights:
     log_mean: float
     ess: float
     largest: np.ndarray  # the largest weights over the mean, in rising order
+    first: np.ndarray  # the first proposals' weights over the mean
 
     @classmethod
     def of(cls, slabs: Iterable[np.ndarray]) -> "Weights":
         count = nonfinite = 0
-        top, log_sums = np.empty(0), np.full(2, -np.inf)
+        top, first, log_sums = np.empty(0), np.empty(0), np.full(2, -np.inf)
         for slab in slabs:
             finite = slab[np.isfinite(slab)]
+            if first.size < _FIRST:
+                first = np.append(first, slab[~np.isnan(slab)][: _FIRST - first.size])
             count += int((~np.isnan(slab)).sum())
             nonfinite += int(np.isinf(slab).sum())
             if finite.size:
@@ -38,10 +42,10 @@ class Weights:
                 top = np.concatenate([top, finite])
                 top = np.partition(top, -_TAIL)[-_TAIL:] if top.size > _TAIL else top
         if not top.size:
-            return cls(count, nonfinite, math.nan, math.nan if not count else 0.0, top)
+            return cls(count, nonfinite, math.nan, math.nan if not count else 0.0, top, top)
         log_mean = float(log_sums[0]) - math.log(count)
         ess = min(math.exp(2 * log_sums[0] - log_sums[1]) / count, 1.0)
-        return cls(count, nonfinite, log_mean, ess, np.exp(np.sort(top) - log_mean))
+        return cls(count, nonfinite, log_mean, ess, np.exp(np.sort(top) - log_mean), np.exp(first - log_mean))
 
     @property
     def maximum(self) -> float:
@@ -99,16 +103,21 @@ class TargetSide:
 
     @classmethod
     def of(cls, log_weight: np.ndarray, own: Weights) -> "TargetSide":
-        """`log_weight` is (chain, draw). Under the target, ⟨w⟩/Z = 1/ESS and ⟨1/w⟩ = 1/Z."""
+        """`log_weight` is (chain, draw). Under the target p, ⟨w⟩/Z = 1/ESS, and Z = ⟨w/(w + c)⟩_q / ⟨1/(w + c)⟩_p.
+
+        That bridge (Bennett, 1976) has bounded terms. The plain ⟨1/w⟩ would condemn a flow for being a little wide.
+        """
         log_weight = log_weight[~np.isnan(log_weight).all(1)]
         found = log_weight[~np.isnan(log_weight)]
         if not np.isfinite(found).any() or math.isnan(own.log_mean):
             return cls(0.0, Estimate.unknown("the flow gives no finite weight"), 1.0)
-        inverse = estimate_series(np.exp(found.min() - log_weight))
-        with np.errstate(over="ignore"):
-            relative = np.exp(found - own.log_mean)
-            ess = float(1 / (np.exp(found - found.min()).mean() * np.exp(found.min() - found).mean()))
-        log_z = Estimate(float(found.min() - np.log(inverse.mean)), inverse.error / inverse.mean, reason=inverse.reason)
+        with np.errstate(all="ignore"):
+            relative, theirs = np.exp(found - own.log_mean), estimate_series(expit(own.log_mean - log_weight))
+            ours = own.first / (own.first + 1)
+            ratio = ours.mean() / theirs.mean
+            error = math.hypot(theirs.error / theirs.mean, ours.std() / ours.mean() / math.sqrt(ours.size))
+            log_z = Estimate(own.log_mean + float(np.log(ratio)), error, reason=theirs.reason)
+            ess = float((1 if theirs.reason else ratio) / relative.mean())
         return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()))
 
     def flaw(self, own: Weights) -> str | None:

@@ -96,7 +96,7 @@ class Family(Bijection):
 
     def _parameters_like(self, x: Array) -> list[Any]:
         cast = partial(jnp.asarray, dtype=x.dtype)
-        values = ((name, getattr(self, name)) for name in self.__match_args__)
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return [tuple(map(cast, value)) if name in self.listed else cast(value) for name, value in values]
 
 

@@ -1,6 +1,7 @@
 """The contract of a lattice flow."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -40,10 +41,12 @@ class Flow(nnx.Module):
     scale: Fixed
     zero_mode: ZeroMode | None
 
+    @partial(jax.jit, static_argnames="count", inline=True)
     def sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "batch *lattice"], Float[Array, " batch"]]:
         """Draw `count` independent fields, and return them with their log q."""
         return self._to_field(*self._sample(key, count))
 
+    @partial(jax.jit, inline=True)
     def log_prob(self, phi: Float[Array, "batch *lattice"]) -> Float[Array, " batch"]:
         """Return log q of any fields."""
         phi = jnp.asarray(phi, dtype=self.scale.dtype)

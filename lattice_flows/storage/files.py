@@ -129,7 +129,8 @@ class Reader:
             yield
         except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
             reason = str(error).splitlines()[0]
-            raise ValueError(f"{self.name} is truncated or damaged ({reason}); restore it from a copy") from error
+            fix = "restore it from a copy, or delete it and run again"
+            raise ValueError(f"{self.name} is truncated or damaged ({reason}); {fix}") from error
 
     def close(self) -> None:
         if hasattr(self, "_file"):

@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 from lattice_flows import Estimate, estimate_series
 from lattice_flows.analysis import convergence
 from lattice_flows.analysis.table import Table
-from lattice_flows.analysis.weights import Weights
+from lattice_flows.analysis.weights import TargetSide, Weights
 
 
 def ar1(tau, shape, seed=0):
@@ -63,6 +63,18 @@ def test_weights_of_known_laws():
         pareto = Weights.of([np.log(stats.pareto(1 / k).rvs(200_000, rng))])
         assert pareto.tail_index == pytest.approx(k, abs=0.12)
         assert bool(pareto.flaw) == (k > 0.7)
+
+
+@pytest.mark.parametrize("missed", [0.0, 0.5])
+def test_the_target_side_finds_a_missed_peak_but_spares_a_wide_flow(missed):
+    """The flow is a normal law of width 4, and the target has the share `missed` elsewhere."""
+    rng = np.random.default_rng(0)
+    proposed, target = (np.log(4) - 15 / 32 * rng.normal(0, width, (32, 1000)) ** 2 for width in (4, 1))
+    own = Weights.of([proposed])
+    side = TargetSide.of(np.where(rng.random(target.shape) < missed, 50, target), own)
+    assert abs(side.log_z.mean + np.log(1 - missed)) < 4 * side.log_z.error < 0.06
+    assert bool(side.flaw(own)) == bool(missed)
+    assert side.ess == pytest.approx(0 if missed else 31**0.5 / 16, abs=0.015)
 
 
 def test_convergence_measures():

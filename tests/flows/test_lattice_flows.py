@@ -10,6 +10,7 @@ from scipy import stats
 from lattice_flows.flows import ZeroMode, noise
 from lattice_flows.flows.base import PathSample
 from lattice_flows.flows.build import build_flow, get_arrays
+from lattice_flows.flows.spectrum import Spectrum
 from lattice_flows.flows.transfer import transfer
 from lattice_flows.sampling.parallel import QUICK_COMPILE
 from lattice_flows.theory.gaussian import FreeField
@@ -74,6 +75,13 @@ def test_zero_mode_moves_only_the_mean_and_knows_its_jacobian():
     assert np.ptp(y - x) < 1e-14 < 1e-3 < abs(y - x).min()
     np.testing.assert_allclose(log_det, np.linalg.slogdet(jacobian.reshape(6, 6))[1], rtol=1e-10)
     np.testing.assert_allclose([*back, back_log_det, *mirrored], [*x, -log_det, *-y], rtol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (5, 5), (4, 6), (3, 2, 2, 3)])
+def test_the_spectrum_counts_every_mode_once(shape):
+    layer = shaken(Spectrum(FreeField(shape, mass2=0.3)), np.float64)
+    matrix, log_det = run(lambda layer: layer.scale(np.eye(np.prod(shape)), inverse=False), layer)
+    assert log_det == pytest.approx(np.linalg.slogdet(matrix)[1], abs=1e-10)
 
 
 def test_the_one_sweep_path_gradient_is_the_plain_one():

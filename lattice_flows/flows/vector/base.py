@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +41,13 @@ class Layer(nnx.Module):
         x = jnp.asarray(x)
         if x.shape[1:] != (self.dim,):
             raise ValueError(f"{type(self).__name__} takes vectors as (batch, {self.dim}), not {x.shape}")
-        y, log_det = self.transform(x.T.astype(jnp.result_type(x, jnp.float32)), inverse=inverse)
-        return y.T, log_det
+        return _on_rows(self, x, inverse)
+
+
+@partial(jax.jit, static_argnums=2, inline=True)
+def _on_rows(layer: Layer, x: Array, inverse: bool) -> tuple[Array, Array]:
+    y, log_det = layer.transform(x.T.astype(jnp.result_type(x, jnp.float32)), inverse=inverse)
+    return y.T, log_det
 
 
 class Network(nnx.Module):
