@@ -38,7 +38,7 @@ heading(
 compared = {}
 for name in args.names:
     facts = lf.info(name).facts
-    draws = 10**6 if math.prod(facts["shape"]) <= 1024 and name != "paper-20" else 10**5
+    draws = 10**6 if math.prod(facts["shape"]) <= 1024 else 10**5
     result = run(*shipped(name), f"sample.draws={draws}", "seed=20270104").json
     d = result["diagnostics"]
     rate = d["effective_samples"] / d["sampling_seconds"]
@@ -84,5 +84,5 @@ if args.plot:
         ax.set(xlabel="L", xscale="log")
         ax.set_xticks(sorted(ess), sorted(ess))
         ax.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
-        ax.legend(frameon=False)
+    figure.legend(handles=[*right.lines, left.lines[1]], loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(args.plot, dpi=110)
