@@ -1,7 +1,8 @@
 """The keys of a configuration, and their checks. A key left as None is chosen for the lattice and the machine."""
 
-import difflib
 from collections.abc import Mapping
+from difflib import SequenceMatcher
+from os.path import commonprefix
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -131,7 +132,7 @@ def lower_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 def nearest(word: str, choices: list[str]) -> str:
     """Return the choice most like the word; a key in the wrong section is most like itself."""
     moved = [choice for choice in choices if choice.split(".")[-1] == word.split(".")[-1]]
-    return difflib.get_close_matches(word, moved or choices, n=1, cutoff=0)[0]
+    return max(moved or choices, key=lambda c: (SequenceMatcher(None, c, word).ratio(), len(commonprefix([c, word]))))
 
 
 def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
