@@ -1,6 +1,8 @@
 """The manual's examples run, and it lists every key."""
 
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -28,3 +30,14 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 def test_the_configuration_page_is_complete():
     assert parse(tomllib.loads(blocks("configuration.md", "toml")[0]))[1].sample.draws == 10**6
     assert [key for key in KEYS if f"`{key.split('.')[-1]}`" not in PAGES["configuration.md"]] == []
+
+
+def test_every_public_name_loads_in_a_new_process_and_changes_no_setting():
+    script = """
+import jax, numpy, lattice_flows as lf
+before = dict(jax.config.values), numpy.get_printoptions(), numpy.geterr()
+for name in ["plots", *lf.__all__]:
+    getattr(lf, name)
+assert ({k: jax.config.values[k] for k in before[0]}, numpy.get_printoptions(), numpy.geterr()) == before
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

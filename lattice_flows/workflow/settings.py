@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
-from os.path import commonprefix
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -132,7 +131,12 @@ def lower_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 def nearest(word: str, choices: list[str]) -> str:
     """Return the choice most like the word; a key in the wrong section is most like itself."""
     moved = [choice for choice in choices if choice.split(".")[-1] == word.split(".")[-1]]
-    return max(moved or choices, key=lambda c: (SequenceMatcher(None, c, word).ratio(), len(commonprefix([c, word]))))
+
+    def likeness(choice: str) -> tuple[float, int]:
+        matcher = SequenceMatcher(None, choice, word)
+        return matcher.ratio(), matcher.find_longest_match().size
+
+    return max(moved or choices, key=likeness)
 
 
 def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
