@@ -1,5 +1,6 @@
 """A flow's weights seen from both sides, and the check that its two directions agree."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from lattice_flows.sampling.parallel import (
     stream,
     to_host,
 )
-from lattice_flows.sampling.sampler import Sampler
+from lattice_flows.sampling.sampler import Block, Sampler
 from lattice_flows.theory import Theory
 from lattice_flows.theory.gaussian import FreeField
 
@@ -38,15 +39,31 @@ class Audit(NamedTuple):
     target_log_weight: np.ndarray
 
 
-def audit(theory: Theory, model: Any, free: FreeField, seed: int) -> Audit:
-    """Weigh a thousand fields from each side; fewer on large lattices."""
+def audit(
+    theory: Theory,
+    model: Any,
+    free: FreeField,
+    seed: int,
+    saved: Mapping[str, np.ndarray],
+    pause: Callable[[Callable[[], dict[str, np.ndarray]]], None],
+) -> Audit:
+    """Weigh a thousand fields from each side; fewer on large lattices.
+
+    `pause` is called now and then with a function that returns arrays, from which `saved` goes on if not empty.
+    """
     draws, key = _THIN * int(np.clip(2**19 // theory.volume, 16, 64)), stream(seed, "audit")
     settings = {"chains": _CHAINS, "batch": 1, "thermalization": _THERMALIZATION, "thin": _THIN}
     sampler = Sampler(theory, None, algorithm="hmc", free=free, key=key, observables=None, **settings)
-    blocks = sampler.blocks(sampler.restore(None), -_THERMALIZATION, draws)
-    fields = (phi for block in blocks for phi in block.series["fields/phi"].swapaxes(0, 1))
-    problem = Packed.of((theory.action_pytree(), model))
-    own, _, target = np.stack([_weigh(problem, key, index, phi) for index, phi in enumerate(fields)], axis=-1)
+    problem, weighed = Packed.of((theory.action_pytree(), model)), list(saved.get("weighed", []))
+
+    def export(block: Block) -> dict[str, np.ndarray]:
+        return sampler.export(block.state) | {"next_draw": np.array(block.stop), "weighed": np.array(weighed)}
+
+    for block in sampler.blocks(sampler.restore(saved or None), int(saved.get("next_draw", -_THERMALIZATION)), draws):
+        for phi in block.series["fields/phi"].swapaxes(0, 1):
+            weighed.append(_weigh(problem, key, len(weighed), phi))
+        pause(partial(export, block))
+    own, _, target = np.stack(weighed, axis=-1)
     return Audit(np.where(np.isfinite(own), own, -np.inf), np.where(np.isfinite(target), target, np.inf))
 
 

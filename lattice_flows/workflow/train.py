@@ -50,24 +50,33 @@ def train_model(
         flow = build_flow(free, seed=settings.seed, arrays=saved.group("weights"), **settings.flow.to_dict())
     elif flow is None:
         flow = _starting_flow(free, settings, parent)
-    history: dict[str, np.ndarray] = {}
+    trainer = None
     if settings.train.steps != 0:
         job.say("compiling the training step")
         trainer = _trainer(theory, flow, settings)
         if saved:
             trainer.restore(saved.group("trainer"))
 
-        def save() -> None:
-            if checkpoint and job.leader:
-                attrs = describe(theory, settings) | provenance() | {"training_seconds": clock.seconds}
-                arrays = grouped("weights", get_arrays(flow)) | grouped("trainer", trainer.export())
-                save_record(checkpoint, "checkpoint", Record(attrs, arrays))
+    def save(audited: dict[str, np.ndarray]) -> None:
+        if checkpoint and job.leader:
+            attrs = describe(theory, settings) | provenance() | {"training_seconds": clock.seconds}
+            arrays = grouped("weights", get_arrays(flow)) | grouped("trainer", trainer.export() if trainer else {})
+            save_record(checkpoint, "checkpoint", Record(attrs, arrays | grouped("audit", audited)))
 
-        _train(trainer, clock, job, save, with_ess=settings.train.ensemble is None)
-        flow, history = trainer.model, trainer.history
-        settings = settings.replace(train=settings.train.filled({"steps": trainer.steps}))
+    def pause(export: Callable[[], dict[str, np.ndarray]]) -> None:
+        due, stop = clock.poll()
+        if due:
+            save(export())
+        if stop:
+            raise Interrupted("stopped while auditing the flow")
+
+    if trainer:
+        _train(trainer, clock, job, partial(save, {}), with_ess=settings.train.ensemble is None)
+    trained, history, steps = (trainer.model, trainer.history, trainer.steps) if trainer else (flow, {}, 0)
     job.say("auditing the flow against HMC")
-    return Model(theory, flow, settings, free, audit(theory, flow, free, settings.seed), history, clock.seconds)
+    audited = audit(theory, trained, free, settings.seed, saved.group("audit") if saved else {}, pause)
+    resolved = settings.replace(train=settings.train.filled({"steps": steps}))
+    return Model(theory, trained, resolved, free, audited, history, clock.seconds)
 
 
 def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None], *, with_ess: bool) -> None:

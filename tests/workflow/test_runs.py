@@ -50,7 +50,8 @@ def test_the_main_job_and_the_same_in_interrupted_stages(tmp_path, monkeypatch):
     assert printed["diagnostics"]["ess"] > 0.95
     assert_agrees({k: lf.Estimate(v["mean"], v["error"]) for k, v in printed["observables"].items()}, EXACT, 0.01)
     assert {path.name for path in (tmp_path / "whole").glob("[!.]*")} == {"config.toml", "model.h5", "ensemble.h5"}
-    assert in_stages(monkeypatch, 31, tmp_path / "whole" / "config.toml", out=tmp_path / "staged") == 2
+    # Four stops fall in training, one in the audit and one in sampling.
+    assert in_stages(monkeypatch, 14, tmp_path / "whole" / "config.toml", out=tmp_path / "staged") == 6
     for name in ("model.h5", "ensemble.h5"):
         assert_same_file(tmp_path / "whole" / name, tmp_path / "staged" / name)
 
