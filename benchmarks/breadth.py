@@ -65,8 +65,8 @@ def measure(shape, architecture, family):
     d, first, last = job.json["diagnostics"], job.until("training"), job.until(f"training {steps}/")
     compiling = first - job.until("compiling the tr"), job.until("sampling") - job.until("compiling the sa")
     per_field = (last - first) / (steps - 5) / batch, d["sampling_seconds"] / d["draws"], api["sample"], api["log_prob"]
-    found = job.json["observables"]
-    pulls = [abs(truth.pull(lf.Estimate(found[k]["mean"], found[k]["error"]), v)) for k, v in (exact or {}).items()]
+    found = {name: lf.Estimate(e["mean"], e["error"]) for name, e in job.json["observables"].items() if e["error"]}
+    pulls = [abs(truth.pull(found[name], value)) for name, value in (exact or {}).items() if name in found]
     return (
         "×".join(map(str, shape)),
         architecture,
@@ -76,7 +76,7 @@ def measure(shape, architecture, family):
         f"{job.until('the flow has') - last:.0f}",
         f"{api['analyze']:.2f}",
         f"{job.gigabytes:.1f}",
-        f"ESS {d['ess']:.1%}, within {max(pulls):.1f}σ" if exact else "",
+        f"ESS {d['ess']:.1%}, {max(pulls):.1f}σ{'' if d['trusted'] else ', not trusted'}" if exact else "",
     )
 
 
