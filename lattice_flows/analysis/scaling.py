@@ -73,6 +73,7 @@ class Scan:
         for fixed, curves in groups:
             for c in curves:
                 ax.errorbar(c.x, c.y, c.error, fmt="o-", markersize=3, linewidth=1, label=_label((c.shape,), fixed))
+        ax.locator_params(axis="x", nbins=5)
         ax.legend()
         return ax
 
