@@ -6,6 +6,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from lattice_flows.analysis.estimate import with_error
+from lattice_flows.theory.lattice import shape_text
 
 if TYPE_CHECKING:
     from lattice_flows.analysis.summary import Analysis
@@ -25,11 +26,6 @@ _DIAGNOSTICS = {
 }
 
 
-def size(shape: Sequence[int]) -> str:
-    """Write a lattice's shape as 20x20."""
-    return "x".join(map(str, shape))
-
-
 def text_table(rows: Rows) -> str:
     """Align rows in columns."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
@@ -47,7 +43,7 @@ def html_table(rows: Rows) -> str:
 
 def _parts(analysis: "Analysis") -> tuple[list[str], Rows, Rows, list[str]]:
     """Return the heading, the two tables, and the notes on what is unknown."""
-    d, lattice = analysis.diagnostics, size(analysis.theory["shape"])
+    d, lattice = analysis.diagnostics, shape_text(analysis.theory["shape"])
     heading = [
         analysis.action,
         f"{lattice} lattice, {d['draws']:,} draws in {d['chains']} chains, algorithm {d['algorithm']}",

@@ -18,6 +18,7 @@ from lattice_flows.analysis.summary import analyze
 from lattice_flows.storage import load_ensemble
 from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.layout import FIELDS
+from lattice_flows.theory.lattice import shape_text
 
 _GENERATOR = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="lattice_flows">'
 _STYLE = """
@@ -53,7 +54,7 @@ def report(ensemble: Source, path: str | Path) -> None:
         facts = [
             [key, json.dumps(ensemble.attrs[key], ensure_ascii=False)] for key in ("config", "versions", "devices")
         ]
-        title = escape(f"lattice_flows report: {display.size(ensemble.shape)}")
+        title = escape(f"lattice_flows report: {shape_text(ensemble.shape)}")
         page = (
             f'{_GENERATOR}<meta name="viewport" content="width=device-width"><title>{title}</title>'
             f'<style>{_STYLE}</style><h1>{title}</h1>{display.analysis_html(analysis)}<div class="plots">{images}</div>'

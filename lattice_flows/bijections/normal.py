@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_LOG_SQRT_2PI, _FAR = 0.5 * math.log(2 * math.pi), 8.0
+LOG_SQRT_2PI, _FAR = 0.5 * math.log(2 * math.pi), 8.0
 
 
 @jax.custom_jvp
@@ -34,7 +34,7 @@ def _excess(u: Array) -> Array:
 
 
 def _log_cdf_and_hazard(u: Array) -> tuple[Array, Array]:
-    log_density, beyond = -0.5 * u * u - _LOG_SQRT_2PI, 0.5 * jax.lax.erfc(abs(u) * math.sqrt(0.5))
+    log_density, beyond = -0.5 * u * u - LOG_SQRT_2PI, 0.5 * jax.lax.erfc(abs(u) * math.sqrt(0.5))
     far = u < -_FAR
     logarithm = jnp.where(u > 0, jnp.log1p(-beyond), jnp.log(jnp.where(far, _excess(u) - u, beyond)))
     return jnp.where(far, log_density - logarithm, logarithm), jnp.where(far, logarithm, log_density - logarithm)

@@ -10,11 +10,10 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.flows.variables import Fixed
 from lattice_flows.flows.zero_mode import ZeroMode
 from lattice_flows.theory.lattice import Shape, batch_first, batch_last, site_sum
-
-LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class PathSample(NamedTuple):

@@ -13,7 +13,8 @@ from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from lattice_flows.bijections import StackSpec
-from lattice_flows.flows.base import LOG_SQRT_2PI, log_normal, read_rows
+from lattice_flows.bijections.normal import LOG_SQRT_2PI
+from lattice_flows.flows.base import log_normal, read_rows
 from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.tiers import Tier

@@ -19,17 +19,22 @@ class Spectrum(nnx.Module):
 
     def __init__(self, free: FreeField) -> None:
         self.shape = free.shape
-        _, first, kind = np.unique(momentum_squared(free.shape).round(10), return_index=True, return_inverse=True)
+        _, first, kind = self._classes()
         self.kind = fixed(kind.reshape(free.shape))
         self.log_scale = parameter(np.log(free.spectrum.flat[first] / free.spectrum.mean()) / 2)
+
+    def _classes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the distinct values of p̂², a mode that has each, and every mode's place among them."""
+        return np.unique(momentum_squared(self.shape).round(10), return_index=True, return_inverse=True)
+
+    def adopt(self, other: "Spectrum") -> None:
+        """Take over what was learnt on another lattice, interpolated in p̂²."""
+        self.log_scale[...] = np.interp(self._classes()[0], other._classes()[0], other.log_scale[...]).astype("f4")
 
     def scale(self, x: Float[Array, "site batch"], *, inverse: bool) -> tuple[Array, Array]:
         """Return the fields with their modes scaled, or scaled back, and the log-determinant of that."""
         log_scale = self.log_scale[...][self.kind[...]] * (-1 if inverse else 1)
-        modes = jnp.fft.rfft(x.reshape(*self.shape, -1), axis=0)
-        for axis in range(1, len(self.shape)):  # one at a time, because XLA transforms at most three axes at once
-            modes = jnp.fft.fft(modes, axis=axis)
-        modes *= jnp.exp(log_scale[: len(modes), ..., None])
-        for axis in range(1, len(self.shape)):
-            modes = jnp.fft.ifft(modes, axis=axis)
-        return jnp.fft.irfft(modes, self.shape[0], axis=0).reshape(x.shape), log_scale.sum(dtype=float)
+        axes = range(1, len(self.shape) + 1)
+        modes = jnp.fft.rfftn(x.T.reshape(-1, *self.shape), axes=axes)
+        modes *= jnp.exp(log_scale[..., : modes.shape[-1]])
+        return jnp.fft.irfftn(modes, self.shape, axes).reshape(x.shape[::-1]).T, log_scale.sum(dtype=float)

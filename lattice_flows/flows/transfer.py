@@ -8,7 +8,6 @@ from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
 from lattice_flows.flows.coupling import TierCoupling
 from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.theory.lattice import momentum_squared
 
 
 def transfer(old: Flow, new: Flow, *, scale: float) -> None:
@@ -18,8 +17,7 @@ def transfer(old: Flow, new: Flow, *, scale: float) -> None:
         new.zero_mode.raw[...] = old.zero_mode.raw[...]
     if isinstance(old, Checkerboard) and isinstance(new, Checkerboard):
         _copy(old.conditioner, new.conditioner)
-        known, wanted = (np.unique(momentum_squared(flow.shape).round(10)) for flow in (old, new))
-        new.spectrum.log_scale[...] = np.interp(wanted, known, old.spectrum.log_scale[...]).astype(np.float32)
+        new.spectrum.adopt(old.spectrum)
         return
     assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
     # The coarse and final tiers have their own kind. Those between pair off from the finest, as far as they go.

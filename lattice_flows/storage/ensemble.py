@@ -13,6 +13,7 @@ from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.files import Reader, create, write_attrs
 from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces, slabs
 from lattice_flows.theory import Phi4
+from lattice_flows.theory.lattice import shape_text
 
 
 class Ensemble(Reader):
@@ -58,7 +59,7 @@ class Ensemble(Reader):
             shutil.copyfileobj(self._stream, copy)
 
     def __repr__(self) -> str:
-        size = "x".join(map(str, self.shape))
+        size = shape_text(self.shape)
         return f"<Ensemble of {self.draws:,} draws in {self.chains} chains on {size}: {self.attrs['action']}>"
 
 

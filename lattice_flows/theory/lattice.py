@@ -24,6 +24,11 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     return sides
 
 
+def shape_text(shape: Sequence[int]) -> str:
+    """Write a lattice's shape as 20x20."""
+    return "x".join(map(str, shape))
+
+
 def coordinates(shape: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return the coordinates of all sites in C order, as (site, axis)."""
     return np.indices(tuple(shape)).reshape(len(shape), -1).T

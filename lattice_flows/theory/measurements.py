@@ -39,10 +39,7 @@ def measure(action: Action, phi: Float[Array, "batch *lattice"]) -> dict[str, Ar
 
 def mode_power(phi: Float[Array, "batch *lattice"]) -> Float[Array, "batch *momentum"]:
     """Return |Σ_x φ(x) exp(i p·x)|²/V at the momenta of a real FFT over the lattice."""
-    modes = jnp.fft.rfft(phi)
-    for axis in range(1, phi.ndim - 1):  # one at a time, because XLA transforms at most three axes at once
-        modes = jnp.fft.fft(modes, axis=axis)
-    return _power(modes).astype(float) / phi[0].size
+    return _power(jnp.fft.rfftn(phi, axes=range(1, phi.ndim))).astype(float) / phi[0].size
 
 
 def _power(modes: Array) -> Array:

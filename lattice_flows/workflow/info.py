@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lattice_flows.analysis.display import size, text_table
+from lattice_flows.analysis.display import text_table
 from lattice_flows.analysis.estimate import strict
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.storage.files import Reader
 from lattice_flows.storage.layout import AUDIT, FIELDS, LENGTHS, is_series, pieces
+from lattice_flows.theory.lattice import shape_text
 from lattice_flows.workflow.config import parse, presets, pretrained, read_values
 from lattice_flows.workflow.folder import CHECKPOINT, MODEL
 
@@ -32,7 +33,7 @@ def info(source: str | Path | None = None) -> Info:
     """Describe a model, a checkpoint, an ensemble, a run's folder or a preset's model; or else list the presets."""
     if source is None:
         theories = {name: parse(read_values(path))[0] for name, path in presets().items()}
-        return Info({name: f"{size(theory.shape)}, {theory.formula}" for name, theory in theories.items()})
+        return Info({name: f"{shape_text(theory.shape)}, {theory.formula}" for name, theory in theories.items()})
     path = Path(source).expanduser()
     if path.is_dir():
         found = [*pieces(path)[-1:], *(path / name for name in (MODEL, CHECKPOINT) if (path / name).exists())]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from lattice_flows.analysis.display import size
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.flows import Flow
 from lattice_flows.flows.build import build_flow, get_arrays
@@ -15,6 +14,7 @@ from lattice_flows.sampling.audit import Audit
 from lattice_flows.storage.files import Record, grouped, load_record, save_record
 from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.gaussian import FreeField
+from lattice_flows.theory.lattice import shape_text
 from lattice_flows.workflow.config import model_path
 from lattice_flows.workflow.devices import provenance
 from lattice_flows.workflow.settings import Settings, validated
@@ -60,7 +60,7 @@ class Model:
         save_record(Path(path), "model", record, overwrite=overwrite)
 
     def __repr__(self) -> str:
-        kind = f"{type(self.flow).__name__} on {size(self.theory.shape)}"
+        kind = f"{type(self.flow).__name__} on {shape_text(self.theory.shape)}"
         return f"<Model, {kind} with ESS {self.ess:.1%}: {self.theory.formula}>"
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lattice_flows.analysis.display import size
 from lattice_flows.analysis.scaling import TABLE, Scan
 from lattice_flows.storage.files import Reader
 from lattice_flows.storage.layout import ENSEMBLE
 from lattice_flows.theory import Phi4
+from lattice_flows.theory.lattice import shape_text
 from lattice_flows.workflow.config import ConfigSource, parse, read_values
 from lattice_flows.workflow.folder import MODEL, stored_config
 from lattice_flows.workflow.job import Job
@@ -57,7 +57,7 @@ class Grid:
 
     def _point(self, theory: Phi4) -> Path:
         couplings = [f"{name}={value!r}" for name, value in theory.to_dict().items() if name != "shape"]
-        return self._folder / "_".join([size(theory.shape), *couplings])
+        return self._folder / "_".join([shape_text(theory.shape), *couplings])
 
     def _run(self, theory: Phi4) -> Run:
         folder, train = self._point(theory), dict(self._values.get("train", {}))
@@ -117,7 +117,7 @@ def _row(theory: Phi4, path: Path) -> dict[str, Any]:
     diagnostics = analysis["diagnostics"]
     numbers |= {name: diagnostics[name] for name in _DIAGNOSTICS}
     return {
-        **{"shape": size(theory.shape), "volume": theory.volume, **theory.couplings, "h": theory.h},
+        **{"shape": shape_text(theory.shape), "volume": theory.volume, **theory.couplings, "h": theory.h},
         **{name: np.nan if value is None else value for name, value in numbers.items()},
         **{
             "trusted": diagnostics["trusted"],
