@@ -13,7 +13,7 @@ from lattice_flows.theory import Theory
 from lattice_flows.workflow import defaults
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.model import Model, describe, load_model
-from lattice_flows.workflow.run import check_training_ensemble
+from lattice_flows.workflow.run import training_ensemble
 from lattice_flows.workflow.sample import resolve_sampling, sample_into
 from lattice_flows.workflow.settings import FlowSettings, Settings, validated
 from lattice_flows.workflow.train import train_model
@@ -24,14 +24,14 @@ def train(
     *,
     seed: int = 0,
     start_from: Model | str | Path | None = None,
-    ensemble: str | Path | None = None,
+    ensemble: Ensemble | str | Path | None = None,
     flow: nnx.Module | None = None,
     progress: bool = True,
     **keys: Any,
 ) -> Model:
     """Train a flow for a theory. `keys` are those of a configuration's [flow] and [train], such as `steps`.
 
-    `start_from` is a model, its file or a preset's name. `ensemble` is a file whose fields to learn from, by
+    `start_from` is a model, its file or a preset's name. `ensemble`, or its file, has fields to learn from by
     forward KL. `flow` is a module of your own with `sample` and `log_prob`, to train in place of a built-in one.
     """
     if not isinstance(theory, Theory):
@@ -40,10 +40,9 @@ def train(
     if flow is not None and (of_flow or start_from is not None):
         raise ValueError(f"a flow of your own takes no {next(iter(of_flow), 'start_from')}")
     name = start_from and ("a model in memory" if isinstance(start_from, Model) else str(start_from))
-    keys |= {"start_from": name, "ensemble": ensemble and str(ensemble)}
+    data = None if ensemble is None else training_ensemble(theory, ensemble)
+    keys |= {"start_from": name, "ensemble": data and data.name}
     settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
-    if ensemble is not None:
-        check_training_ensemble(theory, str(ensemble))
     parent = start_from if isinstance(start_from, Model | None) else load_model(start_from)
     settings = defaults.resolve(
         theory, settings, describe(parent.theory, parent.settings)["config"] if parent else None
@@ -51,7 +50,7 @@ def train(
     if flow is not None:
         settings = settings.replace(flow=FlowSettings())
     defaults.check_resources(theory, settings, Path(), new_draws=0)
-    return train_model(theory, settings, Job(progress), parent=parent, flow=flow)
+    return train_model(theory, settings, Job(progress), parent=parent, flow=flow, ensemble=data)
 
 
 def sample(

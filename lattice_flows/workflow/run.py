@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from lattice_flows.analysis.observables import Source
 from lattice_flows.analysis.summary import Analysis, analyze
-from lattice_flows.storage import load_ensemble
+from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.files import Reader
 from lattice_flows.storage.layout import ENSEMBLE, FIELDS, pieces
 from lattice_flows.theory import Theory
@@ -57,8 +58,7 @@ class Run:
         self._trains = self._needs_model and not (folder / MODEL).exists()
         if self._trains and self.stage == "sample" and settings.train.steps != 0:
             raise FileNotFoundError(f"{folder} holds no {MODEL}; run `train` first, or use `run`")
-        if self._trains and train.ensemble:
-            check_training_ensemble(self.theory, train.ensemble)
+        self._ensemble = training_ensemble(self.theory, train.ensemble) if self._trains and train.ensemble else None
 
         found, drawn = pieces(folder), 0
         if found:
@@ -118,7 +118,9 @@ class Run:
         if self._trains:
             self._record(job)
             parent = load_model(start_from) if start_from and not checkpoint.exists() else None
-            model = train_model(self.theory, self.settings, job, parent=parent, checkpoint=checkpoint)
+            model = train_model(
+                self.theory, self.settings, job, parent=parent, ensemble=self._ensemble, checkpoint=checkpoint
+            )
             self.settings = model.settings
             if job.leader:
                 model.save(self.folder / MODEL)
@@ -144,8 +146,9 @@ def parent_config(name: str | Path) -> dict[str, Any]:
         raise type(error)(f"train.start_from: {error}") from error
 
 
-def check_training_ensemble(theory: Theory, name: str) -> None:
-    """Raise unless the ensemble that `train.ensemble` names has fields of this lattice."""
-    ensemble = load_ensemble(name)
+def training_ensemble(theory: Theory, source: Source) -> Ensemble:
+    """Open the ensemble that `train.ensemble` names, which must have fields of this lattice."""
+    ensemble = load_ensemble(source)
     if ensemble.shape != theory.shape or FIELDS not in ensemble.shapes:
-        raise ValueError(f"train.ensemble: {name} holds no fields of the lattice {list(theory.shape)}")
+        raise ValueError(f"train.ensemble: {ensemble.name} holds no fields of the lattice {list(theory.shape)}")
+    return ensemble

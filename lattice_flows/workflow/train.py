@@ -14,12 +14,12 @@ from lattice_flows.flows.build import build_flow, get_arrays
 from lattice_flows.flows.transfer import transfer
 from lattice_flows.sampling.audit import audit
 from lattice_flows.sampling.parallel import device_memory
-from lattice_flows.storage import load_ensemble
+from lattice_flows.storage import Ensemble
 from lattice_flows.storage.files import Record, grouped, load_record, save_record
 from lattice_flows.theory import Theory
 from lattice_flows.theory.gaussian import FreeField, fit_free_field
 from lattice_flows.training.loop import Trainer
-from lattice_flows.training.losses import Loss, forward_kl, reverse_kl
+from lattice_flows.training.losses import forward_kl, reverse_kl
 from lattice_flows.workflow.defaults import training_steps
 from lattice_flows.workflow.devices import provenance
 from lattice_flows.workflow.job import Clock, Interrupted, Job
@@ -36,9 +36,13 @@ def train_model(
     *,
     parent: Model | None = None,
     flow: Any = None,
+    ensemble: Ensemble | None = None,
     checkpoint: Path | None = None,
 ) -> Model:
-    """Train a new flow, one that starts from `parent`, or the caller's own `flow`; resume from `checkpoint`."""
+    """Train a new flow, one that starts from `parent`, or the caller's own `flow`; resume from `checkpoint`.
+
+    With an `ensemble`, the flow learns from its fields and not from the action.
+    """
     saved = load_record(checkpoint, "checkpoint") if checkpoint and checkpoint.exists() else None
     clock = Clock(job, saved.attrs["training_seconds"] if saved else 0.0)
     settings = settings.replace(train=settings.train.filled({"batch": _default_batch(theory.volume)}))
@@ -53,7 +57,7 @@ def train_model(
     trainer = None
     if settings.train.steps != 0:
         job.say("compiling the training step")
-        trainer = _trainer(theory, flow, settings)
+        trainer = _trainer(theory, flow, settings, ensemble)
         if saved:
             trainer.restore(saved.group("trainer"))
 
@@ -71,7 +75,7 @@ def train_model(
             raise Interrupted("stopped while auditing the flow")
 
     if trainer:
-        _train(trainer, clock, job, partial(save, {}), with_ess=settings.train.ensemble is None)
+        _train(trainer, clock, job, partial(save, {}), with_ess=ensemble is None)
     trained, history, steps = (trainer.model, trainer.history, trainer.steps) if trainer else (flow, {}, 0)
     job.say("auditing the flow against HMC")
     audited = audit(theory, trained, free, settings.seed, saved.group("audit") if saved else {}, pause)
@@ -112,7 +116,7 @@ def _starting_flow(free: FreeField, settings: Settings, parent: Model | None) ->
     return flow
 
 
-def _trainer(theory: Theory, flow: nnx.Module, settings: Settings) -> Trainer:
+def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ensemble | None) -> Trainer:
     train = settings.train
     assert train.batch and train.learning_rate
     weights = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(flow, nnx.Param)))
@@ -120,7 +124,7 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings) -> Trainer:
     cost = min(train.batch, 32) * theory.volume + 2 * weights
     return Trainer(
         flow,
-        _loss(theory, train.ensemble),
+        reverse_kl(theory.action_pytree()) if ensemble is None else forward_kl(_fields(ensemble)),
         steps=train.steps or partial(training_steps, cost=cost),
         batch=train.batch,
         learning_rate=train.learning_rate,
@@ -130,11 +134,9 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings) -> Trainer:
     )
 
 
-def _loss(theory: Theory, ensemble: str | None) -> Loss:
-    if ensemble is None:
-        return reverse_kl(theory.action_pytree())
-    source = load_ensemble(ensemble)
+def _fields(source: Ensemble) -> np.ndarray:
+    """Return as many of the stored fields as fit a bounded memory, from all along the chains."""
     kept = source.fields(np.s_[:0]).shape[1]
     stride = -(-4 * source.chains * kept * source.volume // _MAX_SAMPLE_BYTES)
     phi = source.fields(np.s_[:, ::stride]).reshape(-1, *source.shape)
-    return forward_kl(phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])])
+    return phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])]

@@ -8,7 +8,7 @@ import pytest
 import lattice_flows as lf
 import truth
 from lattice_flows.sampling.metropolis import accept
-from support import SMALL, Gaussian, assert_agrees, untrained
+from support import SMALL, THEORY, Gaussian, assert_agrees, command, untrained
 
 FREE = lf.Phi4((3,), m2=2.0, lam=0.0)
 EXACT = truth.reference()[(4, 4), -4.0, 8.0]
@@ -165,3 +165,19 @@ def test_a_batch_too_large_for_the_device_is_made_smaller(monkeypatch):
     monkeypatch.setattr("lattice_flows.sampling.parallel.device_memory", lambda: 100)
     with pytest.raises(MemoryError, match=r"lower sample\.chains"):
         lf.sample(model, algorithm="flow", batch=32, progress=False)
+
+
+def test_a_flow_learns_from_an_ensemble_in_memory_or_in_a_file(ensemble, ensemble_file, tmp_path):
+    keys = dict(steps=300, width=8, depth=2)
+    model = lf.train(SMALL, ensemble=ensemble, progress=False, **keys)
+    analysis = lf.analyze(lf.sample(model, algorithm="flow", progress=False))
+    assert analysis.diagnostics["ess"] > 0.9
+    assert_agrees(analysis, EXACT, 0.01)
+    # Forward KL ends at the target's entropy, ⟨S⟩ + log Z, where reverse KL would end at −log Z.
+    entropy = 16 * analysis["action_density"].mean + analysis["log_z"].mean
+    assert model.history["loss"][-100:].mean() == pytest.approx(entropy, abs=0.25)
+    words = "train.steps=300", "flow.width=8", "flow.depth=2", f"train.ensemble={ensemble_file}"
+    command("train", *THEORY, *words, "--out", tmp_path)
+    assert lf.load_model(tmp_path).fingerprint == model.fingerprint
+    with pytest.raises(ValueError, match=r"no fields of the lattice \[4, 6\]"):
+        lf.train(lf.Phi4((4, 6), m2=-4.0, lam=8.0), ensemble=ensemble)
