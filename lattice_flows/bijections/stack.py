@@ -1,7 +1,8 @@
 """Composition of scalar bijections."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from lattice_flows.bijections.affine import Affine
 from lattice_flows.bijections.base import Bijection, pytree
 
 _PRODUCT_BITS = 126  # normal float32 numbers span 2^±126
+_LARGE = 2**13  # entries of an array beside which a branch costs little
 
 
 @pytree
@@ -52,5 +54,17 @@ def _apart(layer: Bijection, x: Array, inverse: bool) -> tuple[Array, Array]:
     """Keep a CPU's compiler from fusing layers: it would recompute the whole stack for each parameter's gradient."""
     if isinstance(layer, Affine) or jax.default_backend() != "cpu":
         return layer.transform(x, inverse=inverse)
-    layer, x = jax.lax.optimization_barrier((layer, x))
+    layer, x = jax.lax.optimization_barrier(_walled((layer, x)) if x.size >= _LARGE else (layer, x))
     return jax.lax.optimization_barrier(layer.transform(x, inverse=inverse))
+
+
+@jax.custom_jvp
+def _walled(tree: Any) -> Any:
+    """The identity, with a branch in its derivative. Unlike a barrier, that outlasts a plain `jax.jit`."""
+    return tree
+
+
+@_walled.defjvp
+def _walled_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    always = jax.lax.optimization_barrier(True)
+    return primals[0], jax.lax.cond(always, lambda t: t, partial(jax.tree.map, jnp.zeros_like), tangents[0])

@@ -6,6 +6,7 @@ The log-determinant is log f′(r) + (dim − 1) log(f(r)/r), also where h depen
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -126,12 +127,17 @@ def _move(
     off_centre = square > info.eps**4
     length = jnp.sqrt(jnp.where(off_centre, square, 1))
     r, h = jnp.where(off_centre, length, 0), stack(jnp.where(off_centre, scaled / length, 0))
-    origin = h.transform(jnp.zeros(1, x.dtype), inverse=False)[0] if inverse else 0
-    values, log_slopes = h.transform(origin + r * np.array([[0], [0.5], [1]], x.dtype), inverse=inverse)
-    log_slopes = jnp.broadcast_to(log_slopes, values.shape)
+    origin = h.transform(jnp.zeros(1, x.dtype), inverse=False)[0]
+    start, end = (origin, 0) if inverse else (0, origin)
+    value, log_slope = h.transform(start + r, inverse=inverse)
+
+    @jax.checkpoint
+    def mean_slope() -> Array:
+        slopes = jnp.exp(h.transform(start + r * np.array([[0], [0.5]], x.dtype), inverse=inverse)[1])
+        first, middle = jnp.broadcast_to(slopes, (2, len(r)))
+        return (first + 4 * middle + jnp.exp(log_slope)) / 6
+
     # Near the centre the difference quotient cancels, so there f(r)/r is the mean slope, by Simpson's rule.
-    near, slopes = r < info.eps**0.3, jnp.exp(log_slopes)
-    ratio = jnp.where(
-        near, (slopes[0] + 4 * slopes[1] + slopes[2]) / 6, (values[2] - values[0]) / jnp.where(near, 1, r)
-    )
-    return centre + offset * ratio, log_slopes[2] + (len(x) - 1) * jnp.log(ratio)
+    near = r < info.eps**0.3
+    ratio = jnp.where(near, jax.lax.cond(near.any(), mean_slope, lambda: r), (value - end) / jnp.where(near, 1, r))
+    return centre + offset * ratio, log_slope + (len(x) - 1) * jnp.log(ratio)
