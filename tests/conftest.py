@@ -1,5 +1,8 @@
 import os
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # many tests need two devices; set it to "cuda" for the rest on a GPU
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the tests' processes share that GPU
+
 import pytest
 from hypothesis import settings
 
