@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=list(lf.info().facts))
 parser.add_argument("--peers", action="store_true")
 parser.add_argument("--plot", help="a PNG file for ESS and cost against L; needs --peers")
+parser.add_argument("--times", type=int, default=1, help="how many times as many draws to make, as on a GPU")
 args = parser.parse_args()
 
 
@@ -38,7 +39,8 @@ heading(
 compared = {}
 for name in args.names:
     facts = lf.info(name).facts
-    draws = 10**6 if math.prod(facts["shape"]) <= 1024 else 10**5
+    quick = math.prod(facts["shape"]) <= 1024 and facts["flow"]["architecture"] == "multiscale"
+    draws = args.times * (10**6 if quick else 10**5)
     result = run(*shipped(name), f"sample.draws={draws}", "seed=20270104").json
     d = result["diagnostics"]
     rate = d["effective_samples"] / d["sampling_seconds"]
