@@ -42,6 +42,13 @@ class Theory(ABC):
         """Whether S(−φ) = S(φ)."""
 
     @property
+    def homogeneous(self) -> bool:
+        """Whether S is invariant under translations, as far as random fields show."""
+        phi = np.random.default_rng(0).normal(size=(4, *self.shape))
+        moved = [self.action(np.roll(phi, 1, axis)) for axis in range(1, phi.ndim)]
+        return bool(np.allclose(moved, self.action(phi), rtol=1e-5, atol=1e-6 * self.volume))
+
+    @property
     @abstractmethod
     def formula(self) -> str:
         """The action in words, as every output states it."""

@@ -13,7 +13,7 @@ CONVENTIONS = {
     ("mu2", "g"): "1/2 sum_mu (phi(x+mu) - phi(x))^2 + 1/2 mu2 phi^2 + g/4 phi^4",
     ("kappa", "lam"): "-2 kappa sum_mu phi(x) phi(x+mu) + (1 - 2 lam) phi^2 + lam phi^4",
 }
-_COUPLINGS = ("m2", "mu2", "kappa", "lam", "g")
+COUPLINGS = ("m2", "mu2", "kappa", "lam", "g")
 
 
 class Coefficients(NamedTuple):
@@ -66,7 +66,7 @@ class Phi4(Theory):
     @property
     def couplings(self) -> dict[str, float]:
         """The two couplings that were given."""
-        return {name: getattr(self, name) for name in _COUPLINGS if getattr(self, name) is not None}
+        return {name: getattr(self, name) for name in COUPLINGS if getattr(self, name) is not None}
 
     @property
     def coefficients(self) -> Coefficients:

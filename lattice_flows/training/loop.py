@@ -142,6 +142,8 @@ def fit(
     model: nnx.Module, loss: Loss, *, steps: int, batch: int = 256, learning_rate: float = 0.01, seed: int = 0
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """Return a trained copy of any model, and the history of its training."""
+    if not callable(loss):
+        raise TypeError(f"fit takes forward_kl(samples) or reverse_kl(action) as its loss, not a {type(loss).__name__}")
     if steps < 1:
         raise ValueError(f"steps is {steps}; make it positive")
     trainer = Trainer(model, loss, steps=steps, batch=batch, learning_rate=learning_rate, seed=seed)

@@ -19,7 +19,7 @@ from lattice_flows.storage.files import Record, grouped, load_record, save_recor
 from lattice_flows.theory import Theory
 from lattice_flows.theory.gaussian import FreeField, fit_free_field
 from lattice_flows.training.loop import Trainer
-from lattice_flows.training.losses import forward_kl, reverse_kl
+from lattice_flows.training.losses import Loss, forward_kl, reverse_kl
 from lattice_flows.workflow.defaults import training_steps
 from lattice_flows.workflow.devices import provenance
 from lattice_flows.workflow.job import Clock, Interrupted, Job
@@ -75,7 +75,7 @@ def train_model(
             raise Interrupted("stopped while auditing the flow")
 
     if trainer:
-        _train(trainer, clock, job, partial(save, {}), with_ess=ensemble is None)
+        _train(trainer, clock, job, partial(save, {}))
     trained, history, steps = (trainer.model, trainer.history, trainer.steps) if trainer else (flow, {}, 0)
     job.say("auditing the flow against HMC")
     audited = audit(theory, trained, free, settings.seed, saved.group("audit") if saved else {}, pause)
@@ -83,13 +83,12 @@ def train_model(
     return Model(theory, trained, resolved, free, audited, history, clock.seconds)
 
 
-def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None], *, with_ess: bool) -> None:
+def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None]) -> None:
     with job.meter("training") as show:
         try:
             while not trainer.done:
                 trainer.advance()
-                ess = f"ESS {trainer.recent('ess'):.1%}  " if with_ess else ""
-                show(trainer.step, trainer.total, f"{ess}loss {trainer.recent('loss'):.3f}")
+                show(trainer.step, trainer.total, f"ESS {trainer.recent('ess'):.1%}  loss {trainer.recent('loss'):.3f}")
                 due, stop = clock.poll()
                 if due or trainer.done:
                     save()
@@ -124,7 +123,7 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     cost = min(train.batch, 32) * theory.volume + 2 * weights
     return Trainer(
         flow,
-        reverse_kl(theory.action_pytree()) if ensemble is None else forward_kl(_fields(ensemble)),
+        _loss(theory, ensemble),
         steps=train.steps or partial(training_steps, cost=cost),
         batch=train.batch,
         learning_rate=train.learning_rate,
@@ -134,9 +133,11 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     )
 
 
-def _fields(source: Ensemble) -> np.ndarray:
-    """Return as many of the stored fields as fit a bounded memory, from all along the chains."""
+def _loss(theory: Theory, source: Ensemble | None) -> Loss:
+    if source is None:
+        return reverse_kl(theory.action_pytree())
     kept = source.fields(np.s_[:0]).shape[1]
     stride = -(-4 * source.chains * kept * source.volume // _MAX_SAMPLE_BYTES)
     phi = source.fields(np.s_[:, ::stride]).reshape(-1, *source.shape)
-    return phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])]
+    phi = phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])]
+    return forward_kl(phi, action=theory.action_pytree(), translate=theory.homogeneous)

@@ -173,9 +173,9 @@ def test_a_flow_learns_from_an_ensemble_in_memory_or_in_a_file(ensemble, ensembl
     analysis = lf.analyze(lf.sample(model, algorithm="flow", progress=False))
     assert analysis.diagnostics["ess"] > 0.9
     assert_agrees(analysis, EXACT, 0.01)
-    # Forward KL ends at the target's entropy, ⟨S⟩ + log Z, where reverse KL would end at −log Z.
-    entropy = 16 * analysis["action_density"].mean + analysis["log_z"].mean
-    assert model.history["loss"][-100:].mean() == pytest.approx(entropy, abs=0.25)
+    # Forward KL ends at log Z, where reverse KL would end at −log Z.
+    assert model.history["loss"][-100:].mean() == pytest.approx(analysis["log_z"].mean, abs=0.05)
+    assert model.history["ess"][-100:].mean() == pytest.approx(analysis.diagnostics["ess"], abs=0.03)
     words = "train.steps=300", "flow.width=8", "flow.depth=2", f"train.ensemble={ensemble_file}"
     command("train", *THEORY, *words, "--out", tmp_path)
     assert lf.load_model(tmp_path).fingerprint == model.fingerprint

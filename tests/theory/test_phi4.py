@@ -85,3 +85,8 @@ def test_the_fitted_free_field_of_a_free_theory_is_that_theory():
 def test_a_custom_action_finds_its_own_symmetry():
     assert CustomAction((3,), lambda phi: jnp.sum(phi**6), "even").symmetric
     assert not CustomAction((3,), lambda phi: jnp.sum(phi**6 + 1e-3 * phi), "tilted").symmetric
+
+
+def test_a_theory_knows_whether_translations_leave_it_alone():
+    assert Phi4((3, 4), m2=-4.0, lam=5.0, h=0.3).homogeneous
+    assert not CustomAction((3, 4), lambda phi: (phi**2).sum() + (phi[:, 0] ** 4).sum(), "a defect").homogeneous

@@ -43,6 +43,24 @@ def test_forward_kl_finds_the_samples():
     np.testing.assert_allclose(moments(flow), [samples.mean(), samples.std()], atol=0.01)
 
 
+def test_forward_kl_can_show_a_sample_in_every_translation():
+    class Recorder:
+        def log_prob(self, x):
+            self.seen = x
+            return x.sum((1, 2))
+
+    model, field = Recorder(), np.arange(6.0).reshape(2, 3)
+    forward_kl(field[None], translate=True)(model, jax.random.key(0), 200)
+    expected = {tuple(np.roll(field, shift, (0, 1)).flat) for shift in np.ndindex(2, 3)}
+    assert set(map(tuple, np.reshape(model.seen, (200, 6)).tolist())) == expected
+
+
+def test_an_action_that_sums_over_the_batch_is_refused():
+    for loss in (reverse_kl(jnp.sum), forward_kl(np.ones((5, 3)), action=jnp.sum)):
+        with pytest.raises(ValueError, match="one number for each sample"):
+            trainer(loss)
+
+
 def test_a_restored_trainer_goes_on_bit_for_bit_and_an_open_length_repeats():
     whole, first = finished(trainer(steps=1000)), trainer(steps=lambda variance: 1000)
     for _ in range(7):
