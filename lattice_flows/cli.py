@@ -93,7 +93,7 @@ def report(
     """Write one HTML page with the verdict, the tables and the plots."""
     from lattice_flows.analysis.report import report
 
-    out = out or (source / "report.html" if source.is_dir() else source.with_suffix(".html"))
+    out = out or (source / "report.html" if source.expanduser().is_dir() else source.with_suffix(".html"))
     report(source, out)
     print(out)
 

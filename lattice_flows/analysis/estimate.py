@@ -27,6 +27,14 @@ class Estimate:
     def __str__(self) -> str:
         return "unknown" if self.reason else with_error(self.mean, self.error)
 
+    def __float__(self) -> float:
+        return float(self.mean)
+
+    def __format__(self, style: str) -> str:
+        """A style for numbers, such as .3f, gives mean ± error; any other lays out the usual text."""
+        numeric = style.endswith(("e", "f", "g", "%"))
+        return f"{self.mean:{style}} ± {self.error:{style}}" if numeric else format(str(self), style)
+
     def __repr__(self) -> str:
         if self.reason:
             return f"<Estimate unknown: {self.reason}>"

@@ -1,6 +1,7 @@
 """Plots of an ensemble. Each takes an ensemble or its path, draws on `ax` or on new axes, and returns them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,6 +21,8 @@ def axes(ax: Axes | None, **labels: str) -> Axes:
         import matplotlib.pyplot as plt  # here, so that a report starts no window system
 
         ax = plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax takes matplotlib's axes, not {ax!r}; give every other choice by its keyword")
     ax.set(**labels)
     return ax
 
@@ -31,9 +34,10 @@ def _spread_out(ensemble: Ensemble, path: str) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def training_curve(ensemble: Source, ax: Axes | None = None) -> Axes:
-    """The variance of the loss over each batch. In reverse-KL training that is var(log w), about −log ESS."""
-    variance = load_ensemble(ensemble).read("diagnostics/training/variance")
+def training_curve(source: Any, ax: Axes | None = None) -> Axes:
+    """The variance of log w over each batch, which is about −log ESS. It takes a model as well as an ensemble."""
+    history = getattr(source, "history", None)
+    variance = history["variance"] if history else load_ensemble(source).read("diagnostics/training/variance")
     ax = axes(ax, title="Training", xlabel="step", ylabel="variance of log w", yscale="log")
     steps = np.array_split(np.arange(len(variance)), min(len(variance), 200))
     ax.plot([part.mean() for part in steps], [np.median(variance[part]) for part in steps])

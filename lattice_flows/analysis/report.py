@@ -32,7 +32,9 @@ img {width: 100%}
 
 def report(ensemble: Source, path: str | Path) -> None:
     """Write the verdict, the tables and the plots. An earlier report at `path` is replaced, but no other file."""
-    path, ensemble = Path(path), load_ensemble(ensemble)
+    path, ensemble = Path(path).expanduser(), load_ensemble(ensemble)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"a report is an HTML page, so {path} must end in .html")
     ours = path.is_file() and path.read_bytes().startswith(_GENERATOR.encode())
     with atomic(path, overwrite=ours) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore", UntrustedWarning)  # the page says so at its top

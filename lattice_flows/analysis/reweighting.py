@@ -25,6 +25,8 @@ def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
     old = ensemble.theory
     if foreign := set(couplings) - {*old.couplings, "h"}:
         raise ValueError(f"this ensemble has no coupling {foreign.pop()}; give {', '.join(old.couplings)} or h")
+    if any(np.ndim(value) for value in couplings.values()):
+        raise ValueError("reweight takes one value for each coupling; call it in a loop for several")
     new = replace(old, **couplings)  # type: ignore[arg-type]
 
     def log_weights() -> Iterator[np.ndarray]:

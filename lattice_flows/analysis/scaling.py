@@ -15,12 +15,12 @@ from scipy.special import chdtrc
 from lattice_flows.analysis import display
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
 from lattice_flows.storage.atomic import atomic
+from lattice_flows.theory.phi4 import COUPLINGS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TABLE = "scan.csv"
-_COUPLINGS = ("m2", "mu2", "kappa", "lam", "g", "h")
 _RESAMPLES, _GRID, _MAX_DEGREE = 400, 1001, 6
 
 
@@ -45,7 +45,7 @@ class Scan:
     @property
     def couplings(self) -> list[str]:
         """The couplings that vary, those with the most values first."""
-        counts = {name: len(set(self[name])) for name in _COUPLINGS if self.rows and name in self.rows[0]}
+        counts = {name: len(set(self[name])) for name in (*COUPLINGS, "h") if self.rows and name in self.rows[0]}
         return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
 
     def crossings(self, observable: str = "binder", along: str | None = None) -> list[Feature]:
@@ -83,7 +83,8 @@ class Scan:
         if along not in self.couplings:
             raise ValueError(f"the scan does not vary {along or 'a coupling'}")
         if f"{observable}_error" not in self.rows[0]:
-            raise ValueError(f"the scan has no observable {observable!r}")
+            names = [column.removesuffix("_error") for column in self.rows[0] if column.endswith("_error")]
+            raise ValueError(f"the scan has no observable {observable!r}; choose from {', '.join(names)}")
         others, groups = [name for name in self.couplings if name != along], {}  # type: ignore[var-annotated]
         for row in sorted(self.rows, key=lambda row: (row["volume"], row[along])):
             if row["trusted"] and row[f"{observable}_error"] > 0:
@@ -104,7 +105,7 @@ class Scan:
         yield [["shape", *self.couplings, *shown, "ess", "trusted"]] + [
             [row["shape"], *(row[name] for name in self.couplings)]
             + [with_error(row[name], row[f"{name}_error"]) for name in shown]
-            + [f"{row['ess']:.1%}", "yes" if row["trusted"] else "NO"]
+            + [f"{row['ess']:.1%}" if math.isfinite(row["ess"]) else "", "yes" if row["trusted"] else "NO"]
             for row in self.rows
         ]
         for title, features in self._features().items():
@@ -132,7 +133,8 @@ class Scan:
 
 def load_scan(source: str | Path) -> Scan:
     """Read the table of a scan, given as the file or its folder."""
-    path = Path(source) / TABLE if Path(source).is_dir() else Path(source)
+    path = Path(source).expanduser()
+    path = path / TABLE if path.is_dir() else path
     with path.open(encoding="utf-8-sig", newline="") as stream:
         rows = list(csv.DictReader(stream))
     if not rows or not {"shape", "volume", "trusted"} <= set(rows[0]):

@@ -1,7 +1,7 @@
 """The standard analysis of an ensemble."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from lattice_flows.analysis import convergence, display
 from lattice_flows.analysis.correlators import Correlators, from_sums
 from lattice_flows.analysis.estimate import Estimate, strict
 from lattice_flows.analysis.observables import Source, chain_table, read_slabs, standard
-from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size
+from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size, observable
 from lattice_flows.analysis.verdict import SLOW, problems
 from lattice_flows.analysis.weights import TargetSide, Weights
 from lattice_flows.storage import Ensemble, load_ensemble
@@ -22,8 +22,8 @@ _NO_FLOW = "HMC alone gives no importance weights"
 
 
 @dataclass(frozen=True, repr=False)
-class Analysis:
-    """Observables with errors, diagnostics and a verdict. `analysis["chi"]` is `analysis.observables["chi"]`.
+class Analysis(Mapping[str, Estimate]):
+    """Observables with errors, diagnostics and a verdict. It is a mapping of its `observables`.
 
     `importance` holds the same observables from the weighted proposals instead of the chains. The lags of
     `autocorrelation` are `lag_draws` draws each.
@@ -39,7 +39,13 @@ class Analysis:
     correlators: Correlators
 
     def __getitem__(self, name: str) -> Estimate:
-        return self.observables[name]
+        return observable(self.observables, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.observables)
+
+    def __len__(self) -> int:
+        return len(self.observables)
 
     @property
     def trusted(self) -> bool:

@@ -104,14 +104,19 @@ class Table:
         return _Means(dict(zip(self.names, means / weight + self._origin, strict=True)) | {WEIGHT: weight})
 
 
+def observable(values: Mapping[str, Any], name: str) -> Any:
+    """Return one value, or raise a KeyError that lists the names."""
+    if name not in values:
+        raise KeyError(f"there is no observable {name!r}; choose from {', '.join(values)}")
+    return values[name]
+
+
 class _Means(Mapping[str, float]):
     def __init__(self, means: dict[str, float]) -> None:
         self._means = means
 
     def __getitem__(self, name: str) -> float:
-        if name not in self._means:
-            raise KeyError(f"there is no observable {name!r}; choose from {', '.join(self._means)}")
-        return self._means[name]
+        return observable(self._means, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._means)

@@ -33,12 +33,13 @@ class _Patient(io.FileIO):
 
 @contextmanager
 def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
-    """Yield a temporary file that takes the place of `path` once all of it is on disk."""
-    path = Path(path)
+    """Yield a temporary file that takes the place of `path` once all of it is on disk. Its folder is made."""
+    path = Path(path).expanduser()
     if not overwrite and path.exists():
         raise FileExistsError(f"{path} exists already; remove it, or choose another name")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         raw = _Patient(str(temporary), "w+")
         try:
             with io.BufferedRandom(raw) as stream:

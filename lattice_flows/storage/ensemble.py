@@ -1,5 +1,6 @@
 """Reading an ensemble."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -11,7 +12,7 @@ import numpy as np
 
 from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.files import Reader, create, write_attrs
-from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces, slabs
+from lattice_flows.storage.layout import ENSEMBLE, FIELDS, LENGTHS, is_series, join, pieces, runs_inside, slabs
 from lattice_flows.theory import Phi4
 from lattice_flows.theory.lattice import shape_text
 
@@ -90,7 +91,11 @@ def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
     """Open an ensemble file or a run's folder. Of a run in progress, this gives the draws so far, without fields."""
     if isinstance(source, Ensemble):
         return source
-    path = Path(source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"give an ensemble, as `sample` returns it, or its file or folder, not a {type(source).__name__}"
+        )
+    path = Path(source).expanduser()
     if not path.is_dir():
         return Ensemble(path)
     found = pieces(path)
@@ -99,7 +104,7 @@ def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
     stream = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         if not found or found[-1].stem.split("_")[1].startswith(("-", "0")):
-            raise ValueError(f"{path} holds no draws yet")
+            raise ValueError(f"{path} holds no draws{runs_inside(path) or ' yet'}")
         with create(stream, "ensemble") as file:
             attrs = join(file, found, fields=False)
             write_attrs(file, {name: value for name, value in attrs.items() if name != "analysis"})

@@ -83,7 +83,7 @@ class Reader:
     """An open file of ours. It takes no lock, and keeps its content even if a run replaces the file meanwhile."""
 
     def __init__(self, source: str | Path | IO[bytes], *kinds: str) -> None:
-        self._stream = Path(source).open("rb") if isinstance(source, str | Path) else source  # noqa: SIM115
+        self._stream = Path(source).expanduser().open("rb") if isinstance(source, str | Path) else source
         self.name = str(source) if isinstance(source, str | Path) else "the ensemble"
         try:
             self._open(kinds)

@@ -50,6 +50,12 @@ def pieces(folder: Path) -> list[Path]:
     return found
 
 
+def runs_inside(folder: Path) -> str:
+    """Return advice to add to an error if the folder holds other runs, as a scan's does, and otherwise nothing."""
+    inner = min(folder.glob(f"*/{ENSEMBLE}"), default=None)
+    return f" of its own; name one of the runs in it, such as {inner.parent}" if inner else ""
+
+
 class _InMemory:
     """A record that reads like a file."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lattice_flows.theory import Phi4
+from lattice_flows.theory.phi4 import CONVENTIONS, COUPLINGS
 from lattice_flows.workflow.settings import Configuration, Settings, lower_keys, nearest, validated
 
 ConfigSource = str | Path | Mapping[str, Any]
@@ -54,18 +55,26 @@ def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str
         except tomllib.TOMLDecodeError as error:
             raise ValueError(f"{path} is not valid TOML: {error}") from None
     _anchor(values, folder)
+    changes = {}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals or not key:
             raise ValueError(f"{override!r} is no override; write KEY=VALUE without spaces, such as theory.shape=[8,8]")
-        set_key(values, key, _parse(text, is_path=key.lower().endswith(_PATH_KEYS)))
+        changes[key.lower()] = _parse(text, is_path=key.lower().endswith(_PATH_KEYS))
+    # Two couplings that make a convention replace those of any other.
+    if tuple(name for name in COUPLINGS if f"theory.{name}" in changes) in CONVENTIONS and isinstance(
+        values.get("theory"), dict
+    ):
+        values["theory"] = {key: value for key, value in values["theory"].items() if key not in COUPLINGS}
+    for key, value in changes.items():
+        _set_key(values, key, value)
     _anchor(values, Path())
     return values
 
 
-def set_key(values: dict[str, Any], key: str, value: Any) -> None:
+def _set_key(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key."""
-    *sections, last = key.lower().split(".")
+    *sections, last = key.split(".")
     for section in sections:
         values = values.setdefault(section, {})
         if not isinstance(values, dict):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from lattice_flows.analysis.display import text_table
 from lattice_flows.analysis.estimate import strict
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.storage.files import Reader
-from lattice_flows.storage.layout import AUDIT, FIELDS, LENGTHS, is_series, pieces
+from lattice_flows.storage.layout import AUDIT, FIELDS, LENGTHS, is_series, pieces, runs_inside
 from lattice_flows.theory.lattice import shape_text
 from lattice_flows.workflow.config import parse, presets, pretrained, read_values
 from lattice_flows.workflow.folder import CHECKPOINT, MODEL
@@ -38,7 +39,7 @@ def info(source: str | Path | None = None) -> Info:
     if path.is_dir():
         found = [*pieces(path)[-1:], *(path / name for name in (MODEL, CHECKPOINT) if (path / name).exists())]
         if not found:
-            raise ValueError(f"{path} holds no model, checkpoint or ensemble")
+            raise ValueError(f"{path} holds no model, checkpoint or ensemble{runs_inside(path)}")
         path = found[0]
     elif not path.exists():
         path = pretrained().get(str(source).lower(), path)
@@ -53,7 +54,8 @@ def info(source: str | Path | None = None) -> Info:
 
 
 def _of_training(reader: Reader) -> dict[str, Any]:
-    sizes = [math.prod(shape) for name, shape in reader.shapes.items() if "/own/" in name or "/shared/" in name]
+    learnt = re.compile(r"^weights/.*(/own/|/shared/|/raw$|/log_scale$)")
+    sizes = [math.prod(shape) for name, shape in reader.shapes.items() if learnt.search(name)]
     if reader.kind == "checkpoint":
         return {"weights": sum(sizes), "step": int(reader.read("trainer/step"))}
     return {"weights": sum(sizes), "ess": round(Weights.of([reader.read(f"{AUDIT}/log_weight")]).ess, 4)}

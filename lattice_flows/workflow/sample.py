@@ -85,7 +85,6 @@ def sample_into(
     def save() -> None:
         record, path = segment(), folder / SEGMENTS / f"{waiting[0].first}_{waiting[-1].stop}.h5"
         if job.leader:
-            path.parent.mkdir(exist_ok=True)
             save_record(path, "ensemble", record)
         parts.append(path)
         waiting.clear()

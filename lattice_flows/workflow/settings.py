@@ -149,7 +149,10 @@ def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if error["type"] == "extra_forbidden":
         choices = list(SECTIONS) if isinstance(given, Mapping) and "." not in key else KEYS
-        raise ValueError(f"{key} is not a key of the configuration; did you mean {nearest(key, choices)}?")
+        guess, (section, _, name) = nearest(key, choices), key.rpartition(".")
+        far = section in SECTIONS and SequenceMatcher(None, name, guess.split(".")[-1]).ratio() < 0.6
+        hint = f"[{section}] has {', '.join(SECTIONS[section].model_fields)}" if far else f"did you mean {guess}?"
+        raise ValueError(f"{key} is not a key of the configuration; {hint}")
     if error["type"] == "missing":
         raise ValueError(f"{key} is missing; the least is a [theory] with shape = [20, 20], m2 = -4.0 and lam = 4.807")
     if error["type"] == "literal_error":

@@ -93,5 +93,31 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(ensemble_file, tmp_
     assert "Verdict: trusted" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    with pytest.raises(FileExistsError):
+    with pytest.raises(ValueError, match=r"must end in \.html"):
         lf.report(path, path)
+    with pytest.raises(FileExistsError):
+        lf.report(path, shutil.copy(path, tmp_path / "other.html"))
+
+
+def test_paths_may_start_at_home_and_name_new_folders(small, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    small.save("~/a scan/point/ensemble.h5")
+    model.save("~/models/small.h5")
+    lf.export("~/a scan/point", "~/tables/draws.npz")
+    assert lf.load_model("~/models/small.h5").fingerprint == model.fingerprint
+    assert lf.load_ensemble("~/a scan/point/ensemble.h5").draws == np.load(tmp_path / "tables/draws.npz")["phi2"].size
+    for function in (lf.analyze, lf.info):
+        with pytest.raises(ValueError, match=r"name one of the runs in it, such as .*point"):
+            function("~/a scan")
+
+
+def test_results_behave_like_mappings_and_numbers(analysis, model):
+    assert dict(analysis) == analysis.observables
+    assert ("chi" in analysis, "ess" in analysis) == (True, False)
+    with pytest.raises(KeyError, match="choose from magnetization"):
+        analysis["susceptibility"]
+    e = lf.Estimate(10.591, 0.052)
+    assert (float(e), f"{e:.2f}", f"{e:>12}") == (10.591, "10.59 ± 0.05", "  10.591(52)")
+    assert len(lf.plots.training_curve(model).lines[0].get_ydata()) == 200
+    with pytest.raises(TypeError, match="not a Model"):
+        lf.analyze(model)

@@ -36,6 +36,8 @@ def test_a_configuration_as_people_type_it(tmp_path, text, overrides):
     [
         ("theory.lamda=1", r"theory\.lamda is not a key.*theory\.lam\?"),
         ("train.draws=5", r"did you mean sample\.draws"),
+        ("train.lr=5", r"\[train\] has steps, batch, learning_rate"),
+        ("theory.kappa=0.2", "no convention"),
         ("sampel.draws=5", "did you mean sample"),
         ("flow.bijection=sihn", "did you mean sinh"),
         ("theory.g=1", "no convention"),
@@ -64,6 +66,11 @@ def test_bad_input_is_refused_before_any_work(tmp_path, overrides, message):
     with pytest.raises((ValueError, OSError, MemoryError), match=message):
         Run("phi4-20", words, tmp_path / "run")
     assert not any(tmp_path.iterdir())
+
+
+def test_two_couplings_on_the_command_line_replace_another_convention():
+    theory = parse(read_values("phi4-20", ["theory.kappa=0.27", "theory.lam=0.02"]))[0]
+    assert theory.to_dict() == {"shape": [20, 20], "kappa": 0.27, "lam": 0.02}
 
 
 def test_the_command_refuses_in_one_line(tmp_path):

@@ -64,6 +64,7 @@ class Network(nnx.Module):
         rng: np.random.Generator,
         ranks: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
+        hidden = np.ravel(hidden).tolist()
         sizes = list(itertools.pairwise([inputs, *hidden, start.size]))
         matrices = [rng.normal(size=(new, old + 1)) * [*[max(old, 1) ** -0.5] * old, 0.5] for old, new in sizes[:-1]]
         matrices.append(np.column_stack([np.zeros(sizes[-1][::-1]), start.ravel()]))

@@ -91,7 +91,7 @@ class NetworkRadial(Radial):
     def __init__(
         self, dim: int, stack: Families, *, hidden: Sequence[int] = (32, 32), centre: ArrayLike = 0.0, seed: Seed = 0
     ) -> None:
-        self.hidden = tuple(hidden)
+        self.hidden = tuple(np.ravel(hidden).tolist())
         super().__init__(dim, stack, centre=centre, seed=seed)
 
     def _start(self, rng: np.random.Generator) -> None:
