@@ -27,7 +27,7 @@ if __name__ == "__main__":
     parser.add_argument("--small", action="store_true", help="on tiny lattices, two notebooks at a time")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    os.environ["PYTHONPATH"] = str(HERE.parent / "benchmarks")  # one notebook takes its models from there
+    os.environ["PYTHONPATH"] = str(HERE.parent / "benchmarks")  # two notebooks take their models from there
     with ProcessPoolExecutor(2 if args.small else 1) as pool:
         for job in [pool.submit(execute, path, args.out, args.small) for path in args.notebooks]:
             print(job.result(), flush=True)

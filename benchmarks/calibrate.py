@@ -20,11 +20,13 @@ exact = truth.reference()
 well = lf.train(lf.Phi4((4, 4), m2=-4, lam=8), progress=False)
 lighter = lf.train(lf.Phi4((4, 4), m2=0.1, lam=0), steps=0, progress=False)
 poorly = lf.train(lf.Phi4((4, 4), m2=1, lam=0), start_from=lighter, steps=0, progress=False)
+affine = lf.train(well.theory, bijection="affine", progress=False)
 CASES = {
     "4×4, lam 8": (well, "flow", exact[(4, 4), -4, 8]),
     "4×4, free, poor flow": (poorly, "flow", truth.free((4, 4), 1)),
     "4×4, free, poor flow, mixed": (poorly, "mixed", truth.free((4, 4), 1)),
     "4×4, free, HMC": (poorly.theory, "hmc", {k: v for k, v in truth.free((4, 4), 1).items() if k != "log_z"}),
+    "4×4, lam 8, heavy tails, mixed": (affine, "mixed", exact[(4, 4), -4, 8]),
 }
 failures = 0
 heading("Case", "ESS", "Trusted", "Observable", "Within 1σ (68.3%)", "Within 2σ (95.4%)")

@@ -13,7 +13,7 @@ from lattice_flows.analysis.estimate import Estimate, strict
 from lattice_flows.analysis.observables import Source, chain_table, read_slabs, standard
 from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size, observable
 from lattice_flows.analysis.verdict import SLOW, problems
-from lattice_flows.analysis.weights import TargetSide, Weights
+from lattice_flows.analysis.weights import MIN_EFFECTIVE, TargetSide, Weights
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import AUDIT, slabs
 
@@ -78,11 +78,6 @@ def analyze(ensemble: Source) -> Analysis:
     weights = Weights.of(ensemble.slabs(_LOG_WEIGHT))
     target = _target_side(ensemble, weights)
     flaw = (target and target.flaw(weights)) or weights.flaw if weights.count else _NO_FLOW
-    log_z = Estimate.unknown(flaw) if flaw else _with_rounding(weights.log_z, ensemble.volume)
-    observables["log_z"] = log_z
-    observables["free_energy_density"] = replace(
-        log_z, mean=-log_z.mean / ensemble.volume, error=log_z.error / ensemble.volume
-    )
 
     slowest = max((observables[name] for name in SLOW), key=lambda e: math.inf if e.reason else e.tau_int)
     series = {name: table.series(name) for name in (*SLOW, "magnetization")}
@@ -116,6 +111,12 @@ def analyze(ensemble: Source) -> Analysis:
         "drift": max(convergence.early_drift(series[n], max(slowest.tau_int / table.size, 0.5)) for n in SLOW),
     }
     found = list(problems(observables, diagnostics, facts))
+    log_z = Estimate.unknown(flaw) if flaw else weights.log_z
+    # Sound HMC chains reach what the flow misses, so the bridge to them needs no sound weights, only overlap.
+    bridged = flaw and attrs["algorithm"] == "mixed" and not found and not weights.nonfinite
+    if bridged and target and target.overlap >= MIN_EFFECTIVE:
+        log_z = diagnostics["target_log_z"] = target.log_z
+    observables |= _free_energy(log_z, ensemble.volume)
     missing = [name for name, value in diagnostics.items() if isinstance(value, float) and not math.isfinite(value)]
     diagnostics |= {
         "trusted": not found,
@@ -153,9 +154,11 @@ def _target_side(ensemble: Ensemble, own: Weights) -> TargetSide | None:
     return TargetSide.of(ensemble.read(path), own) if path in ensemble.shapes else None
 
 
-def _with_rounding(log_z: Estimate, volume: int) -> Estimate:
-    """A flow can be so exact that the float32 rounding of log q outweighs the weights' scatter."""
-    return replace(log_z, error=math.hypot(log_z.error, 1e-7 * volume))
+def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
+    # A flow can be so exact that the float32 rounding of log q outweighs the weights' scatter.
+    error = math.hypot(log_z.error, 1e-7 * volume)
+    density = replace(log_z, mean=-log_z.mean / volume, error=error / volume)
+    return {"log_z": replace(log_z, error=error), "free_energy_density": density}
 
 
 def _importance(ensemble: Ensemble, weights: Weights, flaw: str | None, names: list[str]) -> dict[str, Estimate]:

@@ -12,7 +12,7 @@ from lattice_flows.analysis.table import estimate_series
 
 _TAIL, _FIRST = 2**14, 2**16
 _HEAVY_TAIL = 0.7
-_MIN_EFFECTIVE = 100
+MIN_EFFECTIVE = 100
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class Weights:
         if self.heavy_tailed:
             largest = f"largest {self.maximum:.3g} times the mean"
             return f"the weights have a heavy tail (index {self.tail_index:.2f}, {largest})"
-        if not self.count * self.ess >= _MIN_EFFECTIVE:
-            return f"the weights amount to fewer than {_MIN_EFFECTIVE} effective samples"
+        if not self.count * self.ess >= MIN_EFFECTIVE:
+            return f"the weights amount to fewer than {MIN_EFFECTIVE} effective samples"
         return None
 
     @property
@@ -100,6 +100,7 @@ class TargetSide:
     ess: float
     log_z: Estimate
     missed: float  # the share of the target whose weight exceeds every proposal's, and by far the mean
+    overlap: float = 0.0  # the independent fields that carry `log_z`, on the side that has fewer
 
     @classmethod
     def of(cls, log_weight: np.ndarray, own: Weights) -> "TargetSide":
@@ -118,7 +119,8 @@ class TargetSide:
             error = math.hypot(theirs.error / theirs.mean, ours.std() / ours.mean() / math.sqrt(ours.size))
             log_z = Estimate(own.log_mean + float(np.log(ratio)), error, reason=theirs.reason)
             ess = float((1 if theirs.reason else ratio) / relative.mean())
-        return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()))
+        overlap = 0.0 if theirs.reason else min(ours.sum(), theirs.mean * found.size / (2 * theirs.tau_int))
+        return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()), float(overlap))
 
     def flaw(self, own: Weights) -> str | None:
         """Why the flow's own weights mislead, if they do."""

@@ -73,7 +73,8 @@ def test_a_too_narrow_flow_is_helped_by_default_and_distrusted_alone():
     helped, alone = analyzed(model), analyzed(model, algorithm="flow")
     assert helped.trusted
     assert_agrees(helped, without(truth.free((3,), 2.0), "log_z", "binder"), 0.02)
-    assert helped["log_z"].reason
+    assert_agrees(helped, {"log_z": truth.free((3,), 2.0)["log_z"]}, 0.1)  # by the bridge to the HMC fields
+    assert alone["log_z"].reason
     assert not alone.trusted
 
 
@@ -86,8 +87,7 @@ def test_a_collapsed_flow_is_helped_by_default_and_distrusted_alone(h):
     assert "misses part of the distribution" in alone.problems[0]
     assert alone["log_z"].reason
     assert helped.trusted
-    assert_agrees(helped, without(exact, "log_z"), 0.07)
-    assert helped["log_z"].reason
+    assert_agrees(helped, exact, 0.07)
 
 
 def test_a_tiny_field_in_the_two_peaked_phase_is_learnt():
