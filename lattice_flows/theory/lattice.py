@@ -78,4 +78,8 @@ def batch_first(phi: Any) -> Any:
 def site_sum(density: Any) -> Any:
     """Sum (..., batch) down to (batch,) in float64, or in float32 where JAX has 64-bit types turned off."""
     rows = density.reshape(-1, density.shape[-1]).astype(float)
-    return rows.__array_namespace__().ones(len(rows)) @ rows  # on a CPU, XLA's own sum is three times slower
+    if isinstance(rows, np.ndarray):
+        return rows.sum(0)
+    # On a CPU, XLA's own sum is three times slower. On a GPU, a lower precision would mean TF32.
+    xp = rows.__array_namespace__()
+    return xp.matmul(xp.ones(len(rows)), rows, precision="highest")

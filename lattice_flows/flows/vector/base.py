@@ -15,6 +15,7 @@ from jaxtyping import Float
 from lattice_flows.bijections import Stack, StackSpec
 from lattice_flows.flows.conditioner import dense
 from lattice_flows.flows.variables import fixed, parameter
+from lattice_flows.theory.lattice import site_sum
 
 Columns = Float[Array, "dim batch"]
 Families = Sequence[str]
@@ -116,4 +117,9 @@ def build(stack: StackSpec, raw: Array) -> Stack:
 def apply(stack: StackSpec, raw: Array, x: Columns, *, inverse: bool) -> tuple[Columns, Float[Array, " batch"]]:
     """Move each component by its own stack."""
     y, log_slope = build(stack, raw).transform(x, inverse=inverse)
-    return y, jnp.broadcast_to(log_slope, y.shape).sum(0)
+    return y, total(jnp.broadcast_to(log_slope, y.shape))
+
+
+def total(x: Columns) -> Float[Array, " batch"]:
+    """Sum each column, in its own precision."""
+    return site_sum(x).astype(x.dtype)

@@ -18,6 +18,7 @@ from lattice_flows.flows.vector.base import (
     Split,
     apply,
     starting_raw,
+    total,
 )
 from lattice_flows.flows.vector.chain import VectorFlow
 
@@ -90,7 +91,7 @@ class Householder(Layer):
     def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
         def reflect(x: Columns, v: Array) -> tuple[Columns, None]:
             v = v.astype(x.dtype)[:, None]
-            return x - v * (2 * (v * x).sum(0) / (v * v).sum()), None
+            return x - v * (2 * total(v * x) / (v * v).sum()), None
 
         return jax.lax.scan(reflect, x, self.vectors[...], reverse=inverse)[0], jnp.zeros_like(x[0])
 

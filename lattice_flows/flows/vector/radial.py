@@ -24,6 +24,7 @@ from lattice_flows.flows.vector.base import (
     Split,
     build,
     starting_raw,
+    total,
 )
 
 if TYPE_CHECKING:
@@ -123,19 +124,18 @@ def _move(
 ) -> tuple[Columns, Array]:
     offset = x - centre
     scaled = offset * jnp.exp(log_scale)
-    square, info = (scaled * scaled).sum(0), jnp.finfo(x.dtype)
+    square, info = total(scaled * scaled), jnp.finfo(x.dtype)
     off_centre = square > info.eps**4
     length = jnp.sqrt(jnp.where(off_centre, square, 1))
     r, h = jnp.where(off_centre, length, 0), stack(jnp.where(off_centre, scaled / length, 0))
-    origin = h.transform(jnp.zeros(1, x.dtype), inverse=False)[0]
-    start, end = (origin, 0) if inverse else (0, origin)
+    origin, first = h.transform(jnp.zeros(1, x.dtype), inverse=False)
+    start, end, first = (origin, 0, -first) if inverse else (0, origin, first)
     value, log_slope = h.transform(start + r, inverse=inverse)
 
     @jax.checkpoint
     def mean_slope() -> Array:
-        slopes = jnp.exp(h.transform(start + r * np.array([[0], [0.5]], x.dtype), inverse=inverse)[1])
-        first, middle = jnp.broadcast_to(slopes, (2, len(r)))
-        return (first + 4 * middle + jnp.exp(log_slope)) / 6
+        middle = h.transform(start + r / 2, inverse=inverse)[1]
+        return jnp.broadcast_to(jnp.exp(first) + 4 * jnp.exp(middle) + jnp.exp(log_slope), r.shape) / 6
 
     # Near the centre the difference quotient cancels, so there f(r)/r is the mean slope, by Simpson's rule.
     near = r < info.eps**0.3
