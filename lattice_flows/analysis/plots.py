@@ -36,8 +36,10 @@ def _spread_out(ensemble: Ensemble, path: str) -> np.ndarray:
 
 def training_curve(source: Any, ax: Axes | None = None) -> Axes:
     """The variance of log w over each batch, which is about −log ESS. It takes a model as well as an ensemble."""
-    history = getattr(source, "history", None)
-    variance = history["variance"] if history else load_ensemble(source).read("diagnostics/training/variance")
+    path = "diagnostics/training/variance"
+    variance = source.history.get("variance") if hasattr(source, "history") else load_ensemble(source).read(path)
+    if variance is None:
+        raise ValueError("this model has had no training")
     ax = axes(ax, title="Training", xlabel="step", ylabel="variance of log w", yscale="log")
     steps = np.array_split(np.arange(len(variance)), min(len(variance), 200))
     ax.plot([part.mean() for part in steps], [np.median(variance[part]) for part in steps])

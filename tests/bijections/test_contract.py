@@ -213,3 +213,19 @@ def test_bijections_are_immutable_pytrees():
 def test_errors_name_the_cause(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_a_stack_has_the_same_derivatives_on_a_large_array_as_on_its_parts():
+    def total(lam, x):
+        y, log_slope = Stack((CubicRational(gamma=0, sigma=1, lam=lam), CubicRational(1, 0.5, -0.5))).forward(x)
+        return (y * y + log_slope).sum()
+
+    def derivatives(x):
+        return jax.grad(total, (0, 1))(2.0, x), jax.grad(jax.grad(total))(2.0, x)
+
+    x = np.random.default_rng(0).normal(size=(4, 2**12))
+    with jax.enable_x64(True):
+        (dlam, dx), second = jax.jit(derivatives)(x)
+        (dlams, dxs), seconds = jax.jit(jax.vmap(derivatives))(x)
+        np.testing.assert_allclose([dlam, second], [dlams.sum(), seconds.sum()], rtol=1e-10)
+    np.testing.assert_allclose(dx, dxs, rtol=1e-10)
