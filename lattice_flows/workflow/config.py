@@ -61,10 +61,8 @@ def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str
         if not equals or not key:
             raise ValueError(f"{override!r} is no override; write KEY=VALUE without spaces, such as theory.shape=[8,8]")
         changes[key.lower()] = _parse(text, is_path=key.lower().endswith(_PATH_KEYS))
-    # Two couplings that make a convention replace those of any other.
-    if tuple(name for name in COUPLINGS if f"theory.{name}" in changes) in CONVENTIONS and isinstance(
-        values.get("theory"), dict
-    ):
+    couplings = tuple(name for name in COUPLINGS if f"theory.{name}" in changes)
+    if couplings in CONVENTIONS and isinstance(values.get("theory"), dict):  # they replace those of any other
         values["theory"] = {key: value for key, value in values["theory"].items() if key not in COUPLINGS}
     for key, value in changes.items():
         _set_key(values, key, value)

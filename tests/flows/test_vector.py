@@ -63,14 +63,14 @@ def test_radial_layers_are_finite_at_the_centre_and_accurate_near_it(name):
 
     def total(layer, x):
         (y, log_det), back = layer.forward(x), layer.inverse(x)
-        return y.sum() + log_det.sum() + sum(part.sum() for part in back), (y, log_det)
+        return y.sum() + log_det.sum() + sum(part.sum() for part in back), (y, [log_det, back[1]])
 
-    gradients, (y, log_det) = jax.jit(jax.grad(total, (0, 1), has_aux=True))(layer, x)
+    gradients, (y, log_dets) = jax.jit(jax.grad(total, (0, 1), has_aux=True))(layer, x)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
     assert not y[0].any()
     with jax.enable_x64(True):
-        exact = jax.jit(lambda layer, x: layer.forward(x))(layer, x.astype(float))[1]
-    np.testing.assert_allclose(log_det[2:], np.asarray(exact)[2:], atol=1e-4)
+        exact = jax.jit(lambda layer, x: [layer.forward(x)[1], layer.inverse(x)[1]])(layer, x.astype(float))
+    np.testing.assert_allclose(np.array(log_dets)[:, 2:], np.array(exact)[:, 2:], atol=1e-4)
 
 
 def test_a_radial_layer_is_its_formula_and_can_be_drawn():

@@ -79,9 +79,8 @@ class Network(nnx.Module):
     def __call__(self, x: Columns) -> Array:
         """Return an array of the shape of `start`, and then the batch."""
         for k, matrix in enumerate(self.matrices):
-            x = dense(
-                matrix[...] * self.masks[k][...] if self.masks else matrix[...], jax.nn.squareplus(x, 1) if k else x
-            )
+            weights = matrix[...] * self.masks[k][...] if self.masks else matrix[...]
+            x = dense(weights, jax.nn.squareplus(x, 1) if k else x)
         return x.reshape(*self.shape, -1)
 
 
