@@ -65,7 +65,7 @@ def measure(shape, architecture, family):
     d, first, last = job.json["diagnostics"], job.until("training"), job.until(f"training {steps}/")
     compiling = first - job.until("compiling the tr"), job.until("sampling") - job.until("compiling the sa")
     per_field = (last - first) / (steps - 5) / batch, d["sampling_seconds"] / d["draws"], api["sample"], api["log_prob"]
-    found = {name: lf.Estimate(e["mean"], e["error"]) for name, e in job.json["observables"].items() if e["error"]}
+    found = job.estimates
     pulls = [abs(truth.pull(found[name], value)) for name, value in (exact or {}).items() if name in found]
     return (
         "×".join(map(str, shape)),

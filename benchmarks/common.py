@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from lattice_flows import Estimate
+
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))  # for `truth`
 CLI = [sys.executable, "-m", "lattice_flows"]
@@ -23,6 +25,11 @@ class Timed(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+    @property
+    def estimates(self):
+        """The observables that the run could estimate."""
+        return {name: Estimate(e["mean"], e["error"]) for name, e in self.json["observables"].items() if e["error"]}
 
     def until(self, start):
         """The seconds until the first line of progress that starts so."""

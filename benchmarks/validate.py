@@ -10,7 +10,6 @@ import sys
 from common import describe, heading, row, run
 
 import truth
-from lattice_flows import Estimate
 
 CASES = [
     ({"shape": s, "m2": m2, "lam": lam}, v) for (s, m2, lam), v in truth.reference().items() if math.prod(s) <= 1024
@@ -44,7 +43,7 @@ cases, failures = [(theory, {}) for theory in UNTUNED] if args.defaults else CAS
 heading("Theory", "ESS", "Algorithm", "Seconds", "chi", "Largest pull", "Trusted")
 for theory, values in cases[args.part[0] :: args.part[1]]:
     job = run(theory, *([] if args.defaults else ["sample.draws=400000"]))
-    found = {name: Estimate(e["mean"], e["error"]) for name, e in job.json["observables"].items() if e["error"]}
+    found = job.estimates
     pulls = {name: truth.pull(found[name], value) for name, value in (values or {"schwinger_dyson": 1.0}).items()}
     worst, d = max(pulls, key=lambda name: abs(pulls[name])), job.json["diagnostics"]
     passed = abs(pulls[worst]) < 4 and d["trusted"] and found["chi"].error < 0.01 * found["chi"].mean
