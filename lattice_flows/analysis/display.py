@@ -41,7 +41,7 @@ def html_table(rows: Rows) -> str:
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _parts(analysis: "Analysis") -> tuple[list[str], Rows, Rows, list[str]]:
+def _parts(analysis: Analysis) -> tuple[list[str], Rows, Rows, list[str]]:
     """Return the heading, the two tables, and the notes on what is unknown."""
     d, lattice = analysis.diagnostics, shape_text(analysis.theory["shape"])
     heading = [
@@ -61,17 +61,17 @@ def _parts(analysis: "Analysis") -> tuple[list[str], Rows, Rows, list[str]]:
     return heading, observables, [["diagnostic", "value"], *known], notes
 
 
-def _verdict(analysis: "Analysis") -> str:
+def _verdict(analysis: Analysis) -> str:
     return "Verdict: trusted." if analysis.trusted else "Verdict: NOT TRUSTED."
 
 
-def analysis_text(analysis: "Analysis") -> str:
+def analysis_text(analysis: Analysis) -> str:
     heading, observables, diagnostics, notes = _parts(analysis)
     verdict = [*notes, _verdict(analysis), *(f"- {problem}" for problem in analysis.problems)]
     return "\n\n".join(["\n".join(heading), text_table(observables), text_table(diagnostics), "\n".join(verdict)])
 
 
-def analysis_html(analysis: "Analysis") -> str:
+def analysis_html(analysis: Analysis) -> str:
     heading, observables, diagnostics, notes = _parts(analysis)
     colour = "#1a7f37" if analysis.trusted else "#cf222e"
     return (

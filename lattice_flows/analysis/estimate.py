@@ -21,7 +21,7 @@ class Estimate:
     reason: str | None = None
 
     @classmethod
-    def unknown(cls, reason: str) -> "Estimate":
+    def unknown(cls, reason: str) -> Estimate:
         return cls(math.nan, math.nan, reason=reason)
 
     def __str__(self) -> str:

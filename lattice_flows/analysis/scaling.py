@@ -64,7 +64,7 @@ class Scan:
             for curve in curves
         ]
 
-    def plot(self, observable: str = "binder", ax: "Axes | None" = None, *, along: str | None = None) -> "Axes":
+    def plot(self, observable: str = "binder", ax: Axes | None = None, *, along: str | None = None) -> Axes:
         """Draw an observable against a coupling, one line for each lattice."""
         from lattice_flows.analysis.plots import axes
 
@@ -77,7 +77,7 @@ class Scan:
         ax.legend()
         return ax
 
-    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list["_Curve"]]]:
+    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list[_Curve]]]:
         """Group the trusted points by the other couplings, then by lattice."""
         along = along or next(iter(self.couplings), None)
         if along not in self.couplings:

@@ -27,7 +27,7 @@ class Weights:
     first: np.ndarray  # the first proposals' weights over the mean
 
     @classmethod
-    def of(cls, slabs: Iterable[np.ndarray]) -> "Weights":
+    def of(cls, slabs: Iterable[np.ndarray]) -> Weights:
         count = nonfinite = 0
         top, first, log_sums = np.empty(0), np.empty(0), np.full(2, -np.inf)
         for slab in slabs:
@@ -103,7 +103,7 @@ class TargetSide:
     overlap: float = 0.0  # the independent fields that carry `log_z`, on the side that has fewer
 
     @classmethod
-    def of(cls, log_weight: np.ndarray, own: Weights) -> "TargetSide":
+    def of(cls, log_weight: np.ndarray, own: Weights) -> TargetSide:
         """`log_weight` is (chain, draw). Under the target p, ⟨w⟩/Z = 1/ESS, and Z = ⟨w/(w + c)⟩_q / ⟨1/(w + c)⟩_p.
 
         That bridge (Bennett, 1976) has bounded terms. The plain ⟨1/w⟩ would condemn a flow for being a little wide.

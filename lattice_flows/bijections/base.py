@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -121,10 +121,7 @@ def check_counts(owner: str, even: Raw, odd: Raw, n_even: int, n_odd: int) -> No
         )
 
 
-B = TypeVar("B", bound=Bijection)
-
-
-def pytree(cls: type[B]) -> type[B]:
+def pytree[B: Bijection](cls: type[B]) -> type[B]:
     """Register a bijection dataclass as a pytree whose children are its fields."""
     keys = [jax.tree_util.GetAttrKey(field.name) for field in fields(cls)]
     jax.tree_util.register_pytree_with_keys(

@@ -27,7 +27,7 @@ class Spectrum(nnx.Module):
         """Return the distinct values of p̂², a mode that has each, and every mode's place among them."""
         return np.unique(momentum_squared(self.shape).round(10), return_index=True, return_inverse=True)
 
-    def adopt(self, other: "Spectrum") -> None:
+    def adopt(self, other: Spectrum) -> None:
         """Take over what was learnt on another lattice, interpolated in p̂²."""
         self.log_scale[...] = np.interp(self._classes()[0], other._classes()[0], other.log_scale[...]).astype("f4")
 

@@ -26,7 +26,7 @@ class Tuning(NamedTuple):
     slow_variance: Float[Array, "chain 2"]  # of that, and of the lowest momentum
 
     @classmethod
-    def guess(cls, free: FreeField, chains: int) -> "Tuning":
+    def guess(cls, free: FreeField, chains: int) -> Tuning:
         spectrum = free.spectrum
         step = math.sqrt(spectrum.min()) * min(0.7, 1.5 * spectrum.size**-0.25)
         mean = abs(free.mean) * math.sqrt(spectrum.size)

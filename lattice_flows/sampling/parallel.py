@@ -19,8 +19,6 @@ _PURPOSES = ("training", "sampling", "audit")
 
 # Unless this pass is off, a CPU's compiler drops the barriers between a stack's layers, which halve a gradient's cost.
 QUICK_COMPILE: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-if jax.__version_info__ < (0, 11):  # its older CPU emitters compile twice as fast, and run gradients a third faster
-    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 @contextmanager
@@ -117,7 +115,7 @@ class Packed:
     tree: Any = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, objects: Any) -> "Packed":
+    def of(cls, objects: Any) -> Packed:
         """Pack the objects, and put their arrays on every device."""
         leaves, tree = jax.tree.flatten(objects)
         data = [isinstance(leaf, jax.Array | np.ndarray | float) for leaf in leaves]

@@ -137,7 +137,7 @@ class Reader:
             self._file.close()
         self._stream.close()
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -110,7 +110,7 @@ class Run:
         self._plan()
         anywhere(False)  # every process has read the folder before the leader changes it
 
-    def _model(self, job: Job) -> "Model":
+    def _model(self, job: Job) -> Model:
         from lattice_flows.workflow.model import load_model
         from lattice_flows.workflow.train import train_model
 

@@ -4,15 +4,13 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from lattice_flows.workflow.job import Interrupted, Job
 
-T = TypeVar("T")
 _GRACE_SECONDS = 7
 
 
-def supervised(work: Callable[[], T], job: Job) -> T:
+def supervised[T](work: Callable[[], T], job: Job) -> T:
     """Do the work in another thread, and on SIGTERM, SIGUSR1, Ctrl-C or the time limit, ask it to save and stop.
 
     A compilation or a long copy cannot be asked, so after a few seconds this raises `Interrupted` regardless, and

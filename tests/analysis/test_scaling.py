@@ -23,7 +23,7 @@ def test_crossings_and_peaks_cover_the_truth():
         (crossing,), peak = scan.crossings(), scan.peaks()[1]
         assert max(crossing.coupling.error, peak.coupling.error) < 0.02
         found = crossing.coupling, crossing.value, peak.coupling, peak.value
-        pulls.append(list(map(pull, found, (-1.27, 0.6, -1.22, 16))))
+        pulls.append(list(map(pull, found, (-1.27, 0.6, -1.22, 16), strict=False)))
     rms = np.sqrt(np.mean(np.square(pulls), 0))
     assert np.all((rms > 0.5) & (rms < 1.3)), rms
 

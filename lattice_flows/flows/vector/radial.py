@@ -54,7 +54,7 @@ class Radial(Layer):
         centre, log_scale = self.centre[...][:, None], self.log_scale[...][:, None]
         return _move(x, centre, log_scale, lambda direction: build(self.stack, self._raw(direction)), inverse)
 
-    def plot(self, ax: "Axes | None" = None, *, reach: float = 3.0) -> "Axes":
+    def plot(self, ax: Axes | None = None, *, reach: float = 3.0) -> Axes:
         """In two dimensions, draw f(r, φ) up to r = `reach`."""
         import matplotlib.pyplot as plt
 
