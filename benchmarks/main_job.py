@@ -22,6 +22,6 @@ for name, job in {"cold cache": cold, "warm cache": warm}.items():
 ours = cold.json["diagnostics"]["effective_samples"] / cold.json["diagnostics"]["sampling_seconds"]
 heading("Sampler", "Effective samples per second", "Our ratio")
 row("lattice_flows", f"{ours:,.0f}", 1)
-for peer in ("bijx", "hmc"):
-    theirs = float(timed(sys.executable, HERE / "peers.py", peer, 20, THEORY["lam"]).out)
-    row(peer, f"{theirs:,.0f}", f"{ours / theirs:.0f}")
+for peer in ("bijx", "hmc", "cluster"):
+    theirs = float(timed(sys.executable, HERE / "peers.py", peer, THEORY["m2"], THEORY["lam"], *THEORY["shape"]).out)
+    row(peer, f"{theirs:,.0f}", f"{ours / theirs:.3g}")

@@ -8,7 +8,7 @@ from common import HERE, heading, row, run, shipped, timed
 
 import lattice_flows as lf
 
-PEERS = {"cluster": "Metropolis + Wolff clusters in C", "hmc": "blackjax HMC"}
+PEERS = {"cluster": "vectorized clusters in C", "hmc": "blackjax HMC"}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=list(lf.info().facts))
 parser.add_argument("--peers", action="store_true")
@@ -58,19 +58,20 @@ for name in args.names:
     side = facts["shape"][0]
     if name == f"phi4-{side}":
         rates["lattice_flows"][side], ess[side] = rate, d["ess"]
-        compared |= {name: (side, result["theory"]["lam"])} if side <= 64 else {}
+    if name in (f"phi4-{side}", "phi4-3d-8"):
+        compared[name] = result["theory"], rate
 
 if args.peers:
-    heading("L", "Peer", "Its effective samples per second", "Our ratio", "Effective samples that repay training")
-    for name, (side, lam) in compared.items():
-        for peer, label in PEERS.items():
-            ours, theirs = (
-                rates["lattice_flows"][side],
-                float(timed(sys.executable, HERE / "peers.py", peer, side, lam).out),
-            )
-            rates[label][side] = theirs
+    heading("Preset", "Peer", "Its effective samples per second", "Our ratio", "Effective samples that repay training")
+    for name, (theory, ours) in compared.items():
+        side, plane = theory["shape"][0], len(theory["shape"]) == 2
+        for peer in PEERS if plane and side <= 64 else ["cluster"]:
+            words = peer, theory["m2"], theory["lam"], *theory["shape"]
+            theirs = float(timed(sys.executable, HERE / "peers.py", *words).out)
+            rates[PEERS[peer]] |= {side: theirs} if plane else {}
             repaid = training_seconds(name) / (1 / theirs - 1 / ours)
-            row(side, label, f"{theirs:,.0f}", f"{ours / theirs:.1f}", f"{float(f'{repaid:.2g}'):,.0f}")
+            repaid = f"{float(f'{repaid:.2g}'):,.0f}" if repaid > 0 else "never"
+            row(f"`{name}`", PEERS[peer], f"{theirs:,.0f}", f"{ours / theirs:.2f}", repaid)
 
 if args.plot:
     import matplotlib.pyplot as plt

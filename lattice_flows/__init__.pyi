@@ -8,9 +8,9 @@ from .analysis.report import report as report
 from .analysis.reweighting import reweight as reweight
 from .analysis.scaling import Scan as Scan
 from .analysis.scaling import load_scan as load_scan
+from .analysis.series import estimate_series as estimate_series
 from .analysis.summary import Analysis as Analysis
 from .analysis.summary import analyze as analyze
-from .analysis.table import estimate_series as estimate_series
 from .storage import Ensemble as Ensemble
 from .storage import load_ensemble as load_ensemble
 from .theory import CustomAction as CustomAction

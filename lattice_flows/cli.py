@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from enum import StrEnum
@@ -55,20 +56,21 @@ def _stage(stage: Any) -> Callable[..., None]:
     ) -> None:
         from lattice_flows.workflow import devices, signals
         from lattice_flows.workflow.job import Job
+        from lattice_flows.workflow.ranks import Cluster, Ranks
 
-        job, cluster = Job(time_limit=time_limit), devices.Cluster(coordinator, processes, rank)
-        together = distributed or cluster != devices.Cluster()
+        job, ranks, cluster = Job(time_limit=time_limit), Ranks(), Cluster(coordinator, processes, rank)
+        together = distributed or cluster != Cluster()
         if together:  # the library that joins CPU processes writes to stdout, which is for results alone
             sys.stdout = os.fdopen(os.dup(1), "w")
             os.dup2(2, 1)
-        start = partial(devices.start, device, cluster if together else None, cores)
+        start = partial(devices.start, device, cores, partial(ranks.join, cluster) if together else lambda: None)
 
         def work() -> Any:
             from lattice_flows.workflow.run import Run
 
             return Run(config, overrides or (), out, stage).execute(job, start, together=together)
 
-        _show(signals.supervised(work, job), as_json)
+        _show(signals.supervised(work, job, ranks), as_json)
 
     return command
 
@@ -124,6 +126,7 @@ def scan(
     """Run every combination of the couplings and shapes that are given as lists, and write one table."""
     from lattice_flows.workflow import devices, signals
     from lattice_flows.workflow.job import Job
+    from lattice_flows.workflow.ranks import Ranks
 
     job = Job(time_limit=time_limit)
 
@@ -131,9 +134,9 @@ def scan(
         from lattice_flows.workflow.scan import Grid
 
         grid = Grid(config, overrides or (), out, task, tasks)
-        return grid.execute(job, cache(partial(devices.start, device, None, cores)))
+        return grid.execute(job, cache(partial(devices.start, device, cores)))
 
-    _show(signals.supervised(work, job), as_json)
+    _show(signals.supervised(work, job, Ranks()), as_json)
 
 
 @app.command()
@@ -176,6 +179,8 @@ def main() -> None:
         _leave(f"error: {_message(error)}", EXIT_BAD_INPUT)
     except (OSError, MemoryError, FloatingPointError) as error:
         _leave(f"error: {_message(error)}", EXIT_FAILED)
+    except Exception:  # a device's error or a fault of ours, for which the whole story helps
+        _leave(traceback.format_exc().rstrip(), EXIT_FAILED)
 
 
 def _message(error: Exception) -> str:

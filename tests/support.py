@@ -15,7 +15,7 @@ import lattice_flows as lf
 from truth import pull
 
 FORMATS = Path(__file__).parent / "storage" / "formats"
-SMALL, SMALL_MODEL = lf.Phi4((4, 4), m2=-4.0, lam=8.0), FORMATS / "1" / "finished" / "model.h5"
+SMALL, SMALL_MODEL = lf.Phi4((4, 4), m2=-4.0, lam=8.0), FORMATS / "2" / "finished" / "model.h5"
 THEORY = ("phi4-20", "theory.shape=[4,4]", "theory.lam=8")
 TRAINED = (*THEORY, f"train.start_from={SMALL_MODEL}", "train.steps=0")
 

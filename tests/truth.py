@@ -1,7 +1,8 @@
 """Values that owe nothing to the package.
 
 phi4.csv has one-sigma errors, in the (m2, lam) convention. Its `exact` rows come from a transfer matrix on Gauss
-nodes, and its `monte_carlo` rows from benchmarks/cluster.c with a 100-block jackknife.
+nodes, and its `monte_carlo` rows from Metropolis sweeps and Wolff clusters in C, with a 100-block jackknife.
+barriers.json has means and errors from benchmarks/simd.c, with a jackknife over 64 blocks.
 """
 
 import csv
@@ -51,11 +52,13 @@ def ring(sites, potential):
     values, vectors = np.linalg.eigh(step * half[:, None] * np.exp(-((x[:, None] - x) ** 2)) * half)
     t = values / values.max()
     z, phi = (t**sites).sum(), vectors.T * x @ vectors
+    correlator = np.array([t**r @ phi**2 @ t ** (sites - r) for r in range(sites)]) / z
     return {
         "log_z": math.log(z) + sites * math.log(values.max()),
         "magnetization": np.diag(phi) @ t**sites / z,
         "phi2": x**2 @ vectors**2 @ t**sites / z,
-        "chi": sum(t**r @ phi**2 @ t ** (sites - r) for r in range(sites)) / z,
+        "chi": correlator.sum(),
+        "structure_factor": np.fft.fft(correlator)[1].real,
     }
 
 

@@ -11,6 +11,12 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Load your site's modules here, or activate an environment with Python 3.14 or later.
+if ! command -v lattice-flows >/dev/null; then
+    echo "lattice-flows is not on the PATH; install it with: uv tool install --python 3.14 SOURCE" >&2
+    exit 2
+fi
+
 # The warning signal reaches only what srun starts, and some versions of srun do not inherit the number of CPUs.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     lattice-flows scan --device gpu --task "$SLURM_ARRAY_TASK_ID" --tasks "$SLURM_ARRAY_TASK_COUNT" "$@"

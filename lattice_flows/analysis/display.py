@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from lattice_flows.analysis.correlators import TUNNELLING
 from lattice_flows.analysis.estimate import with_error
 from lattice_flows.theory.lattice import shape_text
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 Rows = Sequence[Sequence[Any]]
 _DIAGNOSTICS = {
     "ess": ("ESS", ".2%"),
-    "target_ess": ("ESS on HMC fields", ".1%"),
+    "target_ess": ("ESS on reference fields", ".1%"),
     "acceptance": ("acceptance", ".1%"),
     "hmc_acceptance": ("HMC acceptance", ".1%"),
     "longest_rejection": ("longest rejection run", ","),
@@ -58,6 +59,9 @@ def _parts(analysis: Analysis) -> tuple[list[str], Rows, Rows, list[str]]:
             unknown.setdefault(e.reason, []).append(name)
     known = [[label, format(d[name], style)] for name, (label, style) in _DIAGNOSTICS.items() if math.isfinite(d[name])]
     notes = [f"No {', '.join(names)}: {reason}." for reason, names in unknown.items()]
+    if widened := d["widened"]:
+        notes.append(f"Sectors that the run seldom or never visits set the errors of {', '.join(widened)}.")
+    notes += [TUNNELLING] * analysis.correlators.tunnelling
     return heading, observables, [["diagnostic", "value"], *known], notes
 
 

@@ -1,6 +1,7 @@
 """A number with its uncertainty."""
 
 import math
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -31,9 +32,12 @@ class Estimate:
         return float(self.mean)
 
     def __format__(self, style: str) -> str:
-        """A style for numbers, such as .3f, gives mean ± error; any other lays out the usual text."""
-        numeric = style.endswith(("e", "f", "g", "%"))
-        return f"{self.mean:{style}} ± {self.error:{style}}" if numeric else format(str(self), style)
+        """A style for numbers, such as .3f or .3, gives mean ± error; a width alone lays out the usual text."""
+        layout = re.fullmatch(r"(.?[<>^])?([1-9]\d*)?", style)
+        if layout:
+            return format(str(self), (layout[1] or ">") + (layout[2] or ""))
+        unsigned = re.sub(r"^(.?[<>=^])?[+ ]", r"\1", style)
+        return f"{self.mean:{style}} ± {self.error:{unsigned}}"
 
     def __repr__(self) -> str:
         if self.reason:

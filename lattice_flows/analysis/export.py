@@ -14,7 +14,7 @@ import numpy as np
 from lattice_flows.analysis.observables import Source, opened
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.storage.layout import FIELDS, is_series, slabs
+from lattice_flows.storage.layout import slabs
 
 _ENTRIES = 2**22
 
@@ -32,7 +32,7 @@ def export(ensemble: Source, path: str | Path, *, overwrite: bool = False) -> No
 
 
 def _paths(ensemble: Ensemble, *groups: str) -> dict[str, str]:
-    return {path.split("/")[1]: path for path in ensemble.shapes if is_series(path) and path.startswith(groups)}
+    return {name: path for group in groups for name, path in ensemble.series_paths(group).items()}
 
 
 def _in_order(ensemble: Ensemble, path: str) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -47,7 +47,7 @@ def _in_order(ensemble: Ensemble, path: str) -> Iterator[tuple[int, int, np.ndar
 
 def _csv(ensemble: Ensemble, stream: IO[bytes]) -> None:
     """One row for each draw. The couplings are columns too, so a table always says what it is of."""
-    paths = _paths(ensemble, "observables/", "diagnostics/")
+    paths = _paths(ensemble, "observables", "diagnostics")
     couplings = {name: value for name, value in ensemble.attrs["theory"].items() if isinstance(value, float)}
     stream.write((",".join(["chain", "draw", *paths, *couplings]) + "\n").encode())
     ending = "".join(f",{value!r}" for value in couplings.values()) + "\n"
@@ -64,7 +64,7 @@ def _npz(ensemble: Ensemble, stream: IO[bytes]) -> None:
         for name, value in {"action": ensemble.attrs["action"], "chain_length": ensemble.lengths}.items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.save(member, value)
-        for name, path in _paths(ensemble, "observables/", "diagnostics/", FIELDS).items():
+        for name, path in _paths(ensemble, "observables", "diagnostics", "fields").items():
             descr = ensemble.read(path, np.s_[:0]).dtype.str
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": descr, "fortran_order": False, "shape": ensemble.shapes[path]}
@@ -86,8 +86,9 @@ def _pyerrors(ensemble: Ensemble, stream: IO[bytes]) -> None:
     powers = {"abs_magnetization": abs(m), "magnetization2": m**2, "magnetization4": m**4}
     head = {"program": "lattice_flows", "version": "1.1", "description": ensemble.attrs["action"]}
     stream.write(json.dumps(head).removesuffix("}").encode() + b', "obsdata": [')
-    for k, tag in enumerate([*ensemble.observables, *powers]):
-        series = powers[tag] if tag in powers else ensemble.observables[tag]
+    paths = ensemble.series_paths("observables")
+    for k, tag in enumerate([*paths, *powers]):
+        series = powers[tag] if tag in powers else ensemble.read(paths[tag])
         mean = float(np.nanmean(series))
         replicas = [
             {"name": f"{name}|r{chain}", "deltas": list(enumerate((series[chain, :length] - mean).tolist(), 1))}

@@ -9,7 +9,9 @@ from scipy.special import chdtrc
 from lattice_flows.analysis.estimate import Estimate
 
 _S = 3.0  # Wolff's factor. His 1.5 cuts off too early where rejections add a slow tail.
-_DIRECT_LAGS = 48  # beyond this, an FFT is faster than dot products
+_LOOK_AHEAD = 16  # lags beyond a window that must show nothing; an oscillating ρ passes through zero and returns
+_CLEAR = 4.0  # standard deviations at which a ρ(t) is not noise
+_DIRECT_LAGS = 64  # beyond this, an FFT is faster than dot products
 _DISAGREEMENT = 1e-3
 
 
@@ -32,12 +34,22 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
         distinct, repeats = np.unique(lengths, return_counts=True)
         return repeats @ np.maximum(distinct[:, None] - np.arange(count, dtype=float), 0)
 
+    def normalized(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return ρ(t), and where it stands clear of its noise, which Bartlett's formula gives."""
+        counts = pairs(len(products))
+        rho = products / counts * total / products[0]
+        return rho, rho**2 * counts > _CLEAR**2 * (2 * np.cumsum(np.r_[1, 0, rho[1:-1]][: len(rho)] ** 2) - 1)
+
     def window(products: np.ndarray) -> int | None:
-        lags = np.arange(1, len(products))
-        tau = 0.5 + np.cumsum(products[1:] / pairs(len(products))[1:]) * total / products[0]
+        rho, clear = normalized(products)
+        # How long a series remembers shows in the size of ρ, whatever its sign.
+        lags, tau = np.arange(1, len(rho)), 0.5 + np.cumsum(np.where(clear, abs(rho), rho)[1:])
         with np.errstate(all="ignore"):
             decay = np.where(tau > 0.5, _S / np.log((2 * tau + 1) / (2 * tau - 1)), 1e-9)
         settled = np.exp(-lags / decay) < decay / np.sqrt(lags * total)
+        unseen = np.full(_LOOK_AHEAD, len(rho) < most)
+        seen = np.cumsum(np.r_[clear, unseen])
+        settled &= seen[lags + _LOOK_AHEAD] == seen[lags]
         return int(lags[settled.argmax()]) if settled.any() else None
 
     def lagged(lag: int) -> float:
@@ -56,9 +68,13 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
             products = np.fft.irfft(power, size)[:most]
         last = window(products)
     last = len(products) - 1 if last is None else last
-    products, counts = products[: last + 1], pairs(last + 1)
+    products, counts, taper = products[: last + 1], pairs(last + 1), np.ones(last + 1)
+    rho, clear = normalized(products)
+    if (clear & (rho < 0)).any():
+        # The terms nearly cancel, and a sharp cut would leave the noise of the last ones. So they fade out.
+        taper = np.clip(2 * (1 - np.arange(last + 1) / (last + 1)), 0, 1)
     # The denominator leaves out the pairs within the window, which removes the bias of the subtracted mean.
-    variance = (2 * products.sum() - products[0]) / max(total**2 - 2 * counts.sum() + total, 1)
+    variance = (2 * taper @ products - products[0]) / max(total**2 - 2 * taper @ counts + total, 1)
     if variance <= 0:
         variance = products[0] / (total * max(total - 1, 1))
     if len(lengths) > 1:
@@ -67,7 +83,7 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
         cut_short = last * products[0] < variance * total**2  # the window is below 2τ
         if chdtrc(len(lengths) - 1, (len(lengths) - 1) * between / variance) < _DISAGREEMENT or cut_short:
             variance = max(variance, between)
-    return Autocorrelation(float(variance), last, products / counts * total / products[0])
+    return Autocorrelation(float(variance), last, rho)
 
 
 def to_estimate(mean: float, result: Autocorrelation, variance: float, draws: float, points: float) -> Estimate:

@@ -73,20 +73,20 @@ def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence
     ax = axes(ax, title="Autocorrelation", xlabel="draws", ylabel="ρ")
     ax.axhline(0, color="grey", linewidth=0.5)
     for name in names:
-        estimate, rho = table.analyze(name)
+        estimate, rho, *_ = table.analyze(name)
         ax.plot(np.arange(len(rho)) * table.size, rho, ".-", label=f"{name}, τ = {estimate.tau_int:.2f}")
     ax.legend()
     return ax
 
 
 def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
-    """The log-weights of the proposals, and of fields from HMC. Weight far to the right is what the flow misses."""
+    """The log-weights of the proposals and of the reference chains. Those far to the right are what the flow misses."""
     ensemble = load_ensemble(ensemble)
     own = _spread_out(ensemble, "diagnostics/log_weight")
     if not own.size:
         raise ValueError(f"{ensemble.name} holds no importance weights")
     paths = [p for p in ("diagnostics/target_log_weight", f"{AUDIT}/target_log_weight") if p in ensemble.shapes]
-    values = {"proposals": own} | ({"HMC fields": _spread_out(ensemble, paths[0])} if paths else {})
+    values = {"proposals": own} | ({"reference chains": _spread_out(ensemble, paths[0])} if paths else {})
     log_mean = np.logaddexp.reduce(own) - np.log(own.size)
     span = np.quantile(own, 1e-3) - log_mean, max(v.max(initial=-np.inf) for v in values.values()) - log_mean + 1e-6
     ax = axes(ax, title="Weights", xlabel="log(w/⟨w⟩)", ylabel="density", yscale="log")
@@ -115,7 +115,8 @@ def correlator(ensemble: Source, ax: Axes | None = None) -> Axes:
 def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The effective mass, wherever it can be estimated."""
     found = correlators(ensemble)
-    return _half_curve(axes(ax, title="Effective mass", xlabel="t", ylabel="m(t)"), found.effective_mass, found.reason)
+    title = "Effective mass: the tunnelling gap" if found.tunnelling else "Effective mass"
+    return _half_curve(axes(ax, title=title, xlabel="t", ylabel="m(t)"), found.effective_mass, found.reason)
 
 
 def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:

@@ -17,6 +17,7 @@ from lattice_flows.analysis.observables import Source, UntrustedWarning
 from lattice_flows.analysis.summary import analyze
 from lattice_flows.storage import load_ensemble
 from lattice_flows.storage.atomic import atomic
+from lattice_flows.storage.files import without_folders
 from lattice_flows.storage.layout import FIELDS
 from lattice_flows.theory.lattice import shape_text
 
@@ -54,7 +55,8 @@ def report(ensemble: Source, path: str | Path) -> None:
         drawn |= {partial(plots.field, chain=chain): chain < with_fields for chain in range(3)}
         images = "".join(_image(partial(plot, ensemble)) for plot, possible in drawn.items() if possible)
         facts = [
-            [key, json.dumps(ensemble.attrs[key], ensure_ascii=False)] for key in ("config", "versions", "devices")
+            [key, json.dumps(without_folders(ensemble.attrs[key]), ensure_ascii=False)]
+            for key in ("config", "versions", "devices")
         ]
         title = escape(f"lattice_flows report: {shape_text(ensemble.shape)}")
         page = (

@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.observables import BUILT_IN, Source, chain_table, opened, read_slabs, standard
+from lattice_flows.analysis.observables import Quantities, Source, chain_table, opened, read_slabs
 from lattice_flows.analysis.summary import analyze
 from lattice_flows.analysis.table import WEIGHT, Columns
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.theory import Phi4
+from lattice_flows.theory.names import BUILT_IN
 
 _MIN_OVERLAP, _MIN_EFFECTIVE = 0.1, 500
+_MIN_CARRYING = 50  # effective samples behind the variance of the weights, and so behind every error
 
 
 def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
@@ -34,10 +36,18 @@ def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
 
     weights, before = Weights.of(log_weights()), analyze(ensemble)
     effective = weights.ess * before.diagnostics["effective_samples"]
-    if weights.ess < _MIN_OVERLAP or weights.heavy_tailed or not effective >= _MIN_EFFECTIVE:
+    squares = Weights.of(2 * slab for slab in log_weights())
+    if weights.ess < _MIN_OVERLAP or not effective >= _MIN_EFFECTIVE:
+        flaw = f"have ESS {weights.ess:.2%} and amount to {effective:.0f} effective samples"
+    elif not _has_finite_variance(old, new):
+        flaw = "have an infinite variance"
+    elif weights.heavy_tailed or squares.ess * before.diagnostics["effective_samples"] < _MIN_CARRYING:
+        flaw = "have so heavy a tail that a few draws would set the errors"
+    else:
+        flaw = None
+    if flaw:
         raise ValueError(
-            f"the overlap with {couplings} is too small: the weights have ESS {weights.ess:.2%} and amount to "
-            f"{effective:.0f} effective samples; choose nearer couplings, or sample there"
+            f"the overlap with {couplings} is too small: the weights {flaw}; choose nearer couplings, or sample there"
         )
 
     def columns(slab: Columns) -> Columns:
@@ -45,13 +55,19 @@ def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
         return moved | {WEIGHT: np.exp(moved[WEIGHT] - weights.log_mean)}
 
     table = chain_table(ensemble, columns)
-    found = {name: e for name, (e, _) in standard(table, ensemble.shape, symmetric=new.symmetric).items()}
+    found = {name: result.estimate for name, result in Quantities.of(new).standard(table).items()}
     if new.h != old.h:  # the parity of a user's own observables is unknown
         found = {name: estimate for name, estimate in found.items() if name in BUILT_IN}
         found |= {"magnetization": Estimate(0.0, 0.0)} if new.symmetric else {}
     ratio, log_z = table.estimate(WEIGHT), before["log_z"]
     error = math.hypot(log_z.error, 0 if ratio.reason else ratio.error)
     return found | {"log_z": replace(log_z, mean=log_z.mean + weights.log_mean, error=error)}
+
+
+def _has_finite_variance(old: Phi4, new: Phi4) -> bool:
+    """⟨w²⟩ is the partition function of 2 S_new − S_old, so that action must bound the field."""
+    kinetic, quadratic, quartic, _ = 2 * np.array(new.coefficients) - old.coefficients
+    return quartic > 0 or (quartic == 0 and quadratic + min(4 * len(old.shape) * kinetic, 0) > 0)
 
 
 def _moved(old: Phi4, new: Phi4, o: Columns) -> dict[str, np.ndarray]:
@@ -66,7 +82,8 @@ def _moved(old: Phi4, new: Phi4, o: Columns) -> dict[str, np.ndarray]:
         before, after = a.field * volume * m, b.field * volume * m
         with np.errstate(invalid="ignore"):
             log_weight += np.logaddexp(after, -after) - np.logaddexp(before, -before)
-        m = m * np.tanh(after)
+    if a.field or b.field:
+        m = m * np.tanh(b.field * volume * m)
     return {
         WEIGHT: log_weight,
         "magnetization": m,

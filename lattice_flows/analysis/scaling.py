@@ -121,14 +121,17 @@ class Scan:
     def _repr_html_(self) -> str:
         return "".join(map(display.html_table, self._tables()))
 
-    def save(self, path: Path) -> None:
-        """Write the table as CSV."""
+    def to_csv(self) -> str:
         text = io.StringIO()
         writer = csv.DictWriter(text, list(self.rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(strict(self.rows))
+        return text.getvalue()
+
+    def save(self, path: Path) -> None:
+        """Write the table as CSV."""
         with atomic(path) as stream:
-            stream.write(text.getvalue().encode())
+            stream.write(self.to_csv().encode())
 
 
 def load_scan(source: str | Path) -> Scan:
@@ -143,7 +146,9 @@ def load_scan(source: str | Path) -> Scan:
     def parsed(column: str, text: str) -> Any:
         if column in ("shape", "action", "problems"):
             return text
-        return text.lower() == "true" if column == "trusted" else float(text or "nan")
+        if column == "trusted":
+            return text.lower() == "true"
+        return int(text) if text and text.isdigit() else float(text or "nan")
 
     return Scan([{column: parsed(column, text) for column, text in row.items()} for row in rows])
 

@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis import convergence, display
+from lattice_flows.analysis.audit import Audit
 from lattice_flows.analysis.correlators import Correlators, from_sums
+from lattice_flows.analysis.cross_checks import cross_check
 from lattice_flows.analysis.estimate import Estimate, strict
-from lattice_flows.analysis.observables import Source, chain_table, read_slabs, standard
+from lattice_flows.analysis.observables import Quantities, Source, chain_table, prepared, read_slabs
 from lattice_flows.analysis.table import MAX_POINTS, WEIGHT, Table, bin_size, observable
-from lattice_flows.analysis.verdict import SLOW, problems
+from lattice_flows.analysis.verdict import SLOW, barrier_problems, problems
 from lattice_flows.analysis.weights import MIN_EFFECTIVE, TargetSide, Weights
 from lattice_flows.storage import Ensemble, load_ensemble
-from lattice_flows.storage.layout import AUDIT, slabs
+from lattice_flows.storage.layout import LOG_WEIGHT, slabs
 
-_LOG_WEIGHT, _ACCEPTED, _HMC_ACCEPTED = "diagnostics/log_weight", "diagnostics/accepted", "diagnostics/hmc_accepted"
+_TARGET_LOG_WEIGHT = "diagnostics/target_log_weight"
+_ACCEPTED, _HMC_ACCEPTED = "diagnostics/accepted", "diagnostics/hmc_accepted"
 _NO_FLOW = "HMC alone gives no importance weights"
 
 
@@ -59,7 +62,8 @@ class Analysis(Mapping[str, Estimate]):
         """Return what `analyze --json` prints."""
         parts = {name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")}
         curves = {name: getattr(self.correlators, name)._asdict() for name in ("zero_momentum", "effective_mass")}
-        return strict(parts | {"correlators": curves | {"reason": self.correlators.reason}})
+        notes = {"reason": self.correlators.reason, "tunnelling": self.correlators.tunnelling}
+        return strict(parts | {"correlators": curves | notes})
 
     def __repr__(self) -> str:
         return display.analysis_text(self)
@@ -71,12 +75,12 @@ class Analysis(Mapping[str, Estimate]):
 def analyze(ensemble: Source) -> Analysis:
     """Analyze an ensemble, an ensemble file or a run's folder, in bounded memory."""
     ensemble = load_ensemble(ensemble)
-    attrs, table = ensemble.attrs, chain_table(ensemble)
-    results = standard(table, ensemble.shape, symmetric=attrs["symmetric"])
-    observables = {name: estimate for name, (estimate, _) in results.items()}
+    attrs, table, audit = ensemble.attrs, chain_table(ensemble), Audit.of(ensemble)
+    results = Quantities.of(ensemble).standard(table)
+    observables = {name: result.estimate for name, result in results.items()}
 
-    weights = Weights.of(ensemble.slabs(_LOG_WEIGHT))
-    target = _target_side(ensemble, weights)
+    weights = Weights.of(ensemble.slabs(LOG_WEIGHT))
+    target = _target_side(ensemble, audit, weights)
     flaw = (target and target.flaw(weights)) or weights.flaw if weights.count else _NO_FLOW
 
     slowest = max((observables[name] for name in SLOW), key=lambda e: math.inf if e.reason else e.tau_int)
@@ -91,19 +95,19 @@ def analyze(ensemble: Source) -> Analysis:
         "tail_index": weights.tail_index,
         "largest_weight": weights.maximum,
         "nonfinite_proposals": weights.nonfinite,
-        "acceptance": _share(ensemble, _ACCEPTED),
-        "hmc_acceptance": _share(ensemble, _HMC_ACCEPTED),
+        **_acceptances(ensemble),
         "longest_rejection": convergence.longest_run(_rejected(ensemble, _ACCEPTED)),
         "tau_int": slowest.tau_int,
         "tau_int_error": slowest.tau_int_error,
         "effective_samples": ensemble.draws / (2 * slowest.tau_int),
         "r_hat": float(np.max([convergence.r_hat(values) for values in series.values()])),
         "positive_share": table.estimate("positive"),
+        "widened": [name for name, result in results.items() if result.estimate.error > result.scatter],
         "sampling_seconds": attrs["sampling_seconds"],
         "training_seconds": attrs["training_seconds"],
     }
     facts = {
-        "flow_alone": "flow" in attrs["algorithm"].split("+"),
+        "flow_alone": ensemble.flow_alone,
         "weight_flaw": flaw,
         "symmetric": attrs["symmetric"],
         "shortest": int(ensemble.lengths.min()),
@@ -111,7 +115,10 @@ def analyze(ensemble: Source) -> Analysis:
         "drift": max(convergence.early_drift(series[n], max(slowest.tau_int / table.size, 0.5)) for n in SLOW),
     }
     found = list(problems(observables, diagnostics, facts))
+    found += barrier_problems(ensemble, audit, observables, cross_check(ensemble, audit, table, results))
     log_z = Estimate.unknown(flaw) if flaw else weights.log_z
+    if not flaw:
+        log_z = replace(log_z, error=max(log_z.error, audit.log_z_error(log_z.mean, weights.count)))
     # Sound HMC chains reach what the flow misses, so the bridge to them needs no sound weights, only overlap.
     bridged = flaw and attrs["algorithm"] == "mixed" and not found and not weights.nonfinite
     if bridged and target and target.overlap >= MIN_EFFECTIVE:
@@ -123,19 +130,33 @@ def analyze(ensemble: Source) -> Analysis:
         "problems": found,
         "reasons": {n: _reason(n, weights, slowest) for n in missing},
     }
-    rho = {name: function for name, (_, function) in results.items() if function.size}
+    rho = {name: result.rho for name, result in results.items() if result.rho.size}
     size = table.size
     del table, series  # before the proposals take their place in memory
-    importance = _importance(ensemble, weights, flaw, list(results))
+    importance = _importance(ensemble, audit, weights, flaw, list(results))
     return Analysis(
         attrs["theory"], attrs["action"], observables, importance, diagnostics, rho, size, from_sums(ensemble)
     )
 
 
-def _share(ensemble: Ensemble, path: str) -> float:
-    return (
-        sum(int(slab.sum()) for slab in ensemble.slabs(path)) / ensemble.draws if path in ensemble.shapes else math.nan
-    )
+def _acceptances(ensemble: Ensemble) -> dict[str, float]:
+    """Each rate is over the chains that make its move, which in a merged file are not all."""
+
+    def has(path: str) -> np.ndarray:
+        return (
+            ~np.isnan(ensemble.read(path, np.s_[:, 0])) if path in ensemble.shapes else np.zeros(ensemble.chains, bool)
+        )
+
+    def rate(path: str, chains: np.ndarray) -> float:
+        if not chains.any():
+            return math.nan
+        return sum(int(slab[chains].sum()) for slab in ensemble.slabs(path)) / int(ensemble.lengths[chains].sum())
+
+    with_flow = has(LOG_WEIGHT)
+    return {
+        "acceptance": rate(_ACCEPTED, with_flow if with_flow.any() else ~with_flow),
+        "hmc_acceptance": rate(_HMC_ACCEPTED, ~with_flow | has(_TARGET_LOG_WEIGHT)),
+    }
 
 
 def _rejected(ensemble: Ensemble, *paths: str) -> Iterator[np.ndarray]:
@@ -145,13 +166,13 @@ def _rejected(ensemble: Ensemble, *paths: str) -> Iterator[np.ndarray]:
         yield ~moved & (np.arange(slab.start, slab.stop) < ensemble.lengths[:, None])
 
 
-def _target_side(ensemble: Ensemble, own: Weights) -> TargetSide | None:
+def _target_side(ensemble: Ensemble, audit: Audit, own: Weights) -> TargetSide | None:
     """Weigh the chains' own fields where HMC moved them, and otherwise those of the flow's audit."""
     if ensemble.attrs["algorithm"] == "mixed":
         draws = max(MAX_POINTS // 8 // ensemble.chains, 1)
-        return TargetSide.of(ensemble.read("diagnostics/target_log_weight", np.s_[:, :draws]), own)
-    path = f"{AUDIT}/target_log_weight"
-    return TargetSide.of(ensemble.read(path), own) if path in ensemble.shapes else None
+        return TargetSide.of(ensemble.read(_TARGET_LOG_WEIGHT, np.s_[:, :draws]), own)
+    audited = own.count and "target_log_weight" in audit.arrays
+    return TargetSide.of(audit.arrays["target_log_weight"], own) if audited else None
 
 
 def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
@@ -161,19 +182,22 @@ def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
     return {"log_z": replace(log_z, error=error), "free_energy_density": density}
 
 
-def _importance(ensemble: Ensemble, weights: Weights, flaw: str | None, names: list[str]) -> dict[str, Estimate]:
+def _importance(
+    ensemble: Ensemble, audit: Audit, weights: Weights, flaw: str | None, names: list[str]
+) -> dict[str, Estimate]:
     if flaw:
         return {name: Estimate.unknown(flaw) for name in names if name != "schwinger_dyson"}
 
     def weighted(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        weight = np.exp(columns.pop(_LOG_WEIGHT) - weights.log_mean)
+        weight = np.exp(columns.pop(LOG_WEIGHT) - weights.log_mean)
         if weights.nonfinite:
             columns = {name: np.where(weight == 0, 0, column) for name, column in columns.items()}
-        return columns | {WEIGHT: weight}
+        return quantities.columns(columns) | {WEIGHT: weight}
 
-    table = Table(map(weighted, read_slabs(ensemble, "proposals", _LOG_WEIGHT)), bin_size(ensemble.shapes[_LOG_WEIGHT]))
-    results = standard(table, ensemble.shape, symmetric=ensemble.attrs["symmetric"])
-    return {name: estimate for name, (estimate, _) in results.items()}
+    quantities, size = Quantities.of(ensemble), bin_size(ensemble.shapes[LOG_WEIGHT])
+    rare = prepared(audit.sectors(weights.log_mean), quantities)
+    table = Table(map(weighted, read_slabs(ensemble, "proposals", LOG_WEIGHT)), size, rare)
+    return {name: result.estimate for name, result in quantities.standard(table).items()}
 
 
 def _reason(name: str, weights: Weights, slowest: Estimate) -> str:

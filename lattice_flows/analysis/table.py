@@ -1,13 +1,15 @@
 """Time series of several quantities, read once, from which any function of their means gets an error."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.gamma import autocorrelation, to_estimate
+from lattice_flows.analysis.rare import Sectors
 
 Columns = Mapping[str, np.ndarray]
 Formula = Callable[[Mapping[str, float]], float]
@@ -20,27 +22,41 @@ def bin_size(shape: tuple[int, ...]) -> int:
     return -(-shape[0] * shape[1] // MAX_POINTS)
 
 
+class Result(NamedTuple):
+    """An estimate, with what went into its error."""
+
+    estimate: Estimate
+    rho: np.ndarray = np.empty(0)  # the autocorrelation function, whose lags are the table's `size` draws each
+    gradient: np.ndarray = np.empty(0)  # of the formula, in the table's columns
+    variance: float = np.nan  # of one draw
+    scatter: float = np.nan  # the error that the draws themselves show
+
+
 class Table:
     """Built from consecutive slabs of named (chain, draw) columns, each but the last a multiple of `size` draws.
 
-    A draw counts where every column is finite; a chain's draws that do not must come last. If there is a column
-    named "weight", all means are weighted by it.
+    A chain has ended where the first column is not finite. Any other column that is not finite before that has no
+    mean, and `nonfinite` counts its faults. If there is a column named "weight", all means are weighted by it.
+    No error is smaller than the `rare` sectors allow.
     """
 
-    def __init__(self, slabs: Iterable[Columns], size: int = 1) -> None:
-        self.size, counts = size, []
+    def __init__(self, slabs: Iterable[Columns], size: int = 1, rare: Sectors = ()) -> None:
+        self.size, self._rare, counts = size, rare, []
         points: list[np.ndarray] = []
         products: Any = 0.0
+        faults: Any = 0
         for columns in slabs:
             self.names = list(columns)
             values = np.array(list(columns.values()), float)
-            present = np.isfinite(values.sum(0))
+            finite = np.isfinite(values)
+            present = finite[0]
+            faults = faults + (present & ~finite).sum((1, 2))
             if not points:
                 # Sums are taken about a typical value, so that a large mean costs no digits.
                 first = values.reshape(len(values), -1)[:, present.argmax()]
-                self._origin = np.where([name == WEIGHT for name in self.names] | np.isnan(first), 0, first)
+                self._origin = np.where([name == WEIGHT for name in self.names] | ~np.isfinite(first), 0, first)
             values -= self._origin[:, None, None]
-            values[:, ~present] = 0
+            values[~(finite & present)] = 0
             if WEIGHT in columns:
                 weight = values[self.names.index(WEIGHT)].copy()
                 values *= weight
@@ -49,6 +65,7 @@ class Table:
             products = products + flat @ flat.T
             points.append(_binned(values, size))
             counts.append(_binned(present.astype(float), size))
+        self.nonfinite = {name: int(n) for name, n in zip(self.names, faults, strict=True) if n}
         count = np.concatenate(counts, -1)
         used = count.any(1)
         self._points, self._count = np.concatenate(points, -1), count[used]
@@ -65,14 +82,13 @@ class Table:
 
     def estimate(self, formula: Formula | str) -> Estimate:
         """Return a column's mean, or a function of the means, with its error."""
-        return self.analyze(formula)[0]
+        return self.analyze(formula).estimate
 
-    def analyze(self, formula: Formula | str) -> tuple[Estimate, np.ndarray]:
-        """Return the estimate and its autocorrelation function, whose lags are `size` draws each."""
+    def analyze(self, formula: Formula | str) -> Result:
+        """Return the estimate with what went into its error."""
         function = (lambda means: means[formula]) if isinstance(formula, str) else formula
-        nothing = np.empty(0)
         if self.draws < 8:
-            return Estimate.unknown("there are fewer than 8 draws; raise sample.draws"), nothing
+            return Result(Estimate.unknown("there are fewer than 8 draws; raise sample.draws"))
 
         def value(means: np.ndarray) -> float:
             with np.errstate(all="ignore"):
@@ -87,21 +103,45 @@ class Table:
         )
         mean, variance = value(self._means), float(gradient @ self._covariance @ gradient)
         if not np.isfinite([mean, variance]).all():
-            return Estimate.unknown("its formula has no finite value at the measured means"), nothing
+            faults = [f"{name} is not finite on {count:,} of the draws" for name, count in self.nonfinite.items()]
+            reason = "its formula has no finite value at the measured means"
+            return Result(Estimate.unknown(", and ".join(faults) if self._uses_nonfinite(function) else reason))
         if variance <= 0:
-            return Estimate.unknown("it never changed along the chains"), nothing
+            return Result(Estimate.unknown("it never changed along the chains"))
         delta = self._count * -(gradient @ self._means)
         for k in np.flatnonzero(gradient):
             delta += gradient[k] * self._points[k]
         delta *= self._lengths.sum() / self.draws
-        result = autocorrelation(delta, self._lengths)
-        return to_estimate(mean, result, variance, self.draws, float(self._lengths.sum())), result.rho
+        found = autocorrelation(delta, self._lengths)
+        estimate = to_estimate(mean, found, variance, self.draws, float(self._lengths.sum()))
+        result = Result(estimate, found.rho, gradient, variance, estimate.error)
+        error = max(estimate.error, self.least_error(result, self._rare, self.draws))
+        return result._replace(estimate=replace(estimate, error=error))
 
-    def _named(self, means: np.ndarray) -> Mapping[str, float]:
-        if WEIGHT not in self.names:
-            return _Means(dict(zip(self.names, means + self._origin, strict=True)))
-        weight = means[self.names.index(WEIGHT)]
-        return _Means(dict(zip(self.names, means / weight + self._origin, strict=True)) | {WEIGHT: weight})
+    def deviations(self, result: Result, columns: Columns) -> np.ndarray:
+        """Return how far other fields lie from an estimate, to first order, given the same columns of them."""
+        weight, total = columns.get(WEIGHT, 1.0), np.zeros(np.shape(columns[self.names[0]]))
+        with np.errstate(all="ignore"):
+            for k in np.flatnonzero(result.gradient):
+                value = 1.0 if self.names[k] == WEIGHT else columns.get(self.names[k], np.nan) - self._origin[k]
+                total += result.gradient[k] * (weight * value - self._means[k])
+        return total
+
+    def least_error(self, result: Result, rare: Sectors, draws: float) -> float:
+        """Return the least error that these sectors allow an estimate from so many draws."""
+        return float(np.linalg.norm([s.error(self.deviations(result, s.columns), draws) for s in rare]))
+
+    def _named(self, means: np.ndarray) -> Means:
+        weighted = WEIGHT in self.names
+        weight = means[self.names.index(WEIGHT)] if weighted else 1.0
+        named = dict(zip(self.names, means / weight + self._origin, strict=True))
+        return Means(named | ({WEIGHT: weight} if weighted else {}) | dict.fromkeys(self.nonfinite, np.nan))
+
+    def _uses_nonfinite(self, function: Formula) -> bool:
+        means = self._named(self._means)
+        with np.errstate(all="ignore"):
+            function(means)
+        return bool(means.asked & self.nonfinite.keys())
 
 
 def observable(values: Mapping[str, Any], name: str) -> Any:
@@ -111,11 +151,14 @@ def observable(values: Mapping[str, Any], name: str) -> Any:
     return values[name]
 
 
-class _Means(Mapping[str, float]):
-    def __init__(self, means: dict[str, float]) -> None:
-        self._means = means
+class Means(Mapping[str, float]):
+    """Means by name. It notes which were asked for, and lists the names if one is unknown."""
+
+    def __init__(self, means: Mapping[str, float]) -> None:
+        self._means, self.asked = means, set[str]()
 
     def __getitem__(self, name: str) -> float:
+        self.asked.add(name)
         return observable(self._means, name)
 
     def __iter__(self) -> Iterator[str]:
@@ -127,12 +170,3 @@ class _Means(Mapping[str, float]):
 
 def _binned(values: np.ndarray, size: int) -> np.ndarray:
     return values if size == 1 else np.add.reduceat(values, np.arange(0, values.shape[-1], size), axis=-1)
-
-
-def estimate_series(series: Float[np.ndarray, "*chain draw"]) -> Estimate:
-    """Return the mean of any time series, given as (draw,) or (chain, draw), with its error and τ_int."""
-    series = np.atleast_2d(np.asarray(series, float))
-    present = np.isfinite(series)
-    if series.ndim != 2 or np.isinf(series).any() or (present[:, 1:] > present[:, :-1]).any():
-        raise ValueError("give finite numbers as (draw,) or (chain, draw); NaN may only pad the end of a chain")
-    return Table([{"series": series}]).estimate("series")

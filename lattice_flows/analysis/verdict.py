@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lattice_flows.analysis.audit import Audit
+from lattice_flows.analysis.cross_checks import CrossChecks
 from lattice_flows.analysis.estimate import Estimate
+from lattice_flows.storage import Ensemble
 
 SLOW = ("abs_magnetization", "phi2", "action_density")
 """The observables whose slowest sets the number of effective samples."""
 _SIGMAS = 4.5
+_ORDERED = 0.65  # a Binder cumulant this near 2/3 leaves room for kinks or flipped sites that were never seen
+_EVERY_START = 20  # chains, of which two then start from each well, and from order and disorder
 _LONGER = "raise sample.draws"
 _MIXED = "set sample.algorithm=mixed, or train longer"
 
@@ -56,6 +61,24 @@ def problems(
     identity = observables["schwinger_dyson"]
     if not _consistent(identity, 1.0):
         yield f"the Schwinger-Dyson identity <phi dS/dphi> = 1 fails: it is {identity}; {better}"
+
+
+def barrier_problems(
+    ensemble: Ensemble, audit: Audit, observables: Mapping[str, Estimate], checks: CrossChecks
+) -> Iterator[str]:
+    """Yield every sign that the chains are held on one side of a barrier."""
+    better = _MIXED if ensemble.flow_alone else "raise sample.thermalization and sample.chains"
+    if checks.missed:
+        yield f"the flow misses rare fields that carry {', '.join(checks.missed)}; {_MIXED}"
+    if checks.unlike_reference:
+        yield f"the audit's reference chains find other values of {', '.join(checks.unlike_reference)}; {better}"
+    if checks.not_stationary:
+        yield f"an exact update of the stored fields moves {', '.join(checks.not_stationary)}; {better}"
+    if not audit.crosses_barriers:
+        if ensemble.is_custom or observables["binder"].mean > _ORDERED:
+            yield "this file of format 1 was not audited across barriers, which its theory may have; sample again"
+    elif (ensemble.flow_alone or ensemble.chains < _EVERY_START) and audit.remembers_start:
+        yield f"reference chains from different wells did not meet, so the wells' weights are unknown; {better}"
 
 
 def _consistent(estimate: Estimate, truth: float) -> bool:

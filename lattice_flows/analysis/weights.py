@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.table import estimate_series
+from lattice_flows.analysis.table import Table
 
 _TAIL, _FIRST = 2**14, 2**16
 _HEAVY_TAIL = 0.7
@@ -93,6 +93,10 @@ class Weights:
         return Estimate(self.log_mean, error, 0.5, 0.0)
 
 
+def _mean(series: np.ndarray) -> Estimate:
+    return Table([{"series": series}]).estimate("series")
+
+
 @dataclass(frozen=True)
 class TargetSide:
     """The weights of fields that come from the target, not from the flow."""
@@ -113,7 +117,7 @@ class TargetSide:
         if not np.isfinite(found).any() or math.isnan(own.log_mean):
             return cls(0.0, Estimate.unknown("the flow gives no finite weight"), 1.0)
         with np.errstate(all="ignore"):
-            relative, theirs = np.exp(found - own.log_mean), estimate_series(expit(own.log_mean - log_weight))
+            relative, theirs = np.exp(found - own.log_mean), _mean(expit(own.log_mean - log_weight))
             ours = own.first / (own.first + 1)
             ratio = ours.mean() / theirs.mean
             error = math.hypot(theirs.error / theirs.mean, ours.std() / ours.mean() / math.sqrt(ours.size))
@@ -126,20 +130,14 @@ class TargetSide:
         """Why the flow's own weights mislead, if they do."""
         if self.missed > 0:
             return (
-                f"the flow misses part of the distribution: {self.missed:.1%} of independent HMC fields "
+                f"the flow misses part of the distribution: {self.missed:.1%} of the reference chains' fields "
                 "have weights far above any proposal's"
             )
         if self.ess < own.ess / 4 and self.ess < 0.1:
-            return f"the ESS is {own.ess:.1%} on the flow's proposals but {self.ess:.1%} on independent HMC fields"
+            return (
+                f"the ESS is {own.ess:.1%} on the flow's proposals but {self.ess:.1%} on the reference chains' fields"
+            )
         gap = self.log_z.mean - own.log_mean
         if own.ess > 0.2 and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + 0.05:
-            return f"log Z differs by {gap:.2f} between the flow's proposals and independent HMC fields"
+            return f"log Z differs by {gap:.2f} between the flow's proposals and the reference chains' fields"
         return None
-
-
-def choose_algorithm(log_weight: np.ndarray, target_log_weight: np.ndarray) -> str:
-    """Return "flow" if a flow's weights are sound from both sides, and "mixed" if it needs HMC's help."""
-    own = Weights.of([log_weight])
-    target = TargetSide.of(target_log_weight, own)
-    sound = not own.flaw and not target.flaw(own) and min(own.ess, target.ess) >= 0.25 and not own.nonfinite
-    return "flow" if sound else "mixed"

@@ -49,9 +49,9 @@ class SinhConjugation(Family):
         return y, log_slope
 
 
-def _offset(x: Array, gamma: Array, sigma: Array, growth: Array) -> Array:
-    """Return u = (x − gamma)/sigma, clipped where e^growth sinh u would overflow; y − x is constant long before."""
-    limit = math.log(jnp.finfo(x.dtype).max) - 4 - jax.lax.stop_gradient(jnp.maximum(growth, 0))
+def _offset(x: Array, gamma: Array, sigma: Array, mu: Array, nu: Array) -> Array:
+    """Return u = (x − gamma)/sigma, clipped before e^mu e^nu sinh u would overflow; y − x is constant long before."""
+    limit = math.log(jnp.finfo(x.dtype).max) - 4 - jax.lax.stop_gradient(jnp.maximum(jnp.maximum(mu, 0) + nu, 0))
     return jnp.clip((x - gamma) / sigma, -limit, limit)
 
 
@@ -65,15 +65,15 @@ def _conjugate(
     `far` marks where u and v lie in the same tail. There w = v − u, computed without cancellation from
     sinh(v − u) = (sinh²v − sinh²u)/(cosh u cosh v (tanh u + tanh v)). Elsewhere w = v.
     """
-    growth = mu + nu
-    u = _offset(x, gamma, sigma, growth)
-    gain, push = jnp.exp(growth), jnp.exp(mu) * delta
+    u = _offset(x, gamma, sigma, mu, nu)
+    outer, inner = jnp.exp(mu), jnp.exp(nu)
+    gain, push = outer * inner, outer * delta
     sinh_u = jnp.sign(u) * jnp.sinh(jnp.abs(u))  # XLA's sinh is odd only up to rounding
-    sinh_v = gain * sinh_u + push
+    sinh_v = outer * (inner * sinh_u + delta)  # where the terms cancel, the rounding of mu + nu would show
     cosh_u, cosh_v = jnp.hypot(1, sinh_u), jnp.hypot(1, sinh_v)
     tanh_u, tanh_v = sinh_u / cosh_u, sinh_v / cosh_v
     far = tanh_u * tanh_v > 0.25
-    sinh_step = (jnp.expm1(growth) * tanh_u + push / cosh_u) * ((sinh_u + sinh_v) / cosh_v) / (tanh_u + tanh_v)
+    sinh_step = (jnp.expm1(mu + nu) * tanh_u + push / cosh_u) * ((sinh_u + sinh_v) / cosh_v) / (tanh_u + tanh_v)
     w = jnp.arcsinh(jnp.where(far, sinh_step, sinh_v))
     return jnp.where(far, x, gamma) + sigma * w, jnp.log(gain * cosh_u / cosh_v), w, far
 
@@ -85,7 +85,7 @@ def _conjugate_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
     x, gamma, sigma, delta, mu, nu = primals
     dx, dgamma, dsigma, ddelta, dmu, dnu = tangents
     y, log_slope, w, far = _conjugate(*primals)
-    u = _offset(x, gamma, sigma, mu + nu)
+    u = _offset(x, gamma, sigma, mu, nu)
     v = jnp.where(far, u + w, w)
     slope, excess = jnp.exp(log_slope), jnp.expm1(mu + nu)
     tanh_u, tanh_v, sech_u, sech_v = jnp.tanh(u), jnp.tanh(v), 1 / jnp.cosh(u), 1 / jnp.cosh(v)

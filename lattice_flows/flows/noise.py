@@ -1,4 +1,4 @@
-"""Standard normal noise, cheaper than `jax.random.normal` on a CPU, where that call is a fifth of a proposal."""
+"""Random numbers, cheaper than those of `jax.random` on a CPU, where its normal noise is a fifth of a proposal."""
 
 import math
 
@@ -28,10 +28,23 @@ def threefry(key: Array, counter: Array) -> tuple[Array, Array]:
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
     """Draw from the key's stream, `skip` numbers in, by the Box–Muller method; the tails reach 6.6 σ."""
-    counter = jnp.arange(skip, skip + math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    a, b = threefry(jax.random.key_data(key), counter)
-    radius = jnp.sqrt(-2 * jnp.log(((a >> 1).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-31))
+    a, b = _bits(key, shape, skip)
+    radius = jnp.sqrt(-2 * jnp.log(_unit(a, dtype)))
     return radius * _sine(b.astype(jnp.int32).astype(dtype) * (math.pi * 2.0**-32))
+
+
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Draw float32 numbers above 0. Small ones are resolved to 5·10⁻¹⁰, so that rare events get their right rate."""
+    return _unit(_bits(key, shape, 0)[0], jnp.float32)
+
+
+def _bits(key: PRNGKeyArray, shape: tuple[int, ...], skip: int) -> tuple[Array, Array]:
+    counter = jnp.arange(skip, skip + math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return threefry(jax.random.key_data(key), counter)
+
+
+def _unit(bits: Array, dtype: DTypeLike) -> Array:
+    return ((bits >> 1).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-31
 
 
 def _sine(angle: Array) -> Array:

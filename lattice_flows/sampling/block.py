@@ -10,9 +10,10 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import PRNGKeyArray
 
+from lattice_flows.sampling.barriers import cross_barriers
 from lattice_flows.sampling.hmc import Tuning, adapt, hmc_step
 from lattice_flows.sampling.metropolis import metropolis_step
-from lattice_flows.sampling.parallel import AXIS, SHARED, SPLIT, Packed, device_key
+from lattice_flows.sampling.parallel import AXIS, SHARED, SPLIT, Packed, device_key, live_chains
 from lattice_flows.sampling.state import Chains, Target, select
 from lattice_flows.theory.measurements import mode_power
 
@@ -29,6 +30,7 @@ class Layout(NamedTuple):
 
     algorithm: str
     mesh: Mesh
+    chains: int  # that count; any further ones only fill the last devices
     draws: int  # of each chain, from one batch of proposals; a power of two
     batches: int  # in a call
     stride: int  # draws between the fields that a call returns; it divides `draws` and SPECTRUM_STRIDE
@@ -72,7 +74,8 @@ def _block(layout: Layout, problem: Packed, raw_key: Array, state: State, span: 
             chains, series = _flow_draws(key, state.chains, target, model, active, layout.stride)
             tuning = None
         else:
-            chains, tuning, series = _hmc_draw(key, state, target, model, _tuning_rate(index, thermalization))
+            live = live_chains(len(state.chains.phi), layout.chains)
+            chains, tuning, series = _hmc_draw(key, state, target, model, _tuning_rate(index, thermalization), live)
         sums = _accumulate(state.sums, series, numbers, active & (numbers >= 0))
         return State(chains, tuning, sums), {k: v for k, v in series.items() if k != "observables/slice_power"}
 
@@ -99,12 +102,13 @@ def _flow_draws(
 
 
 def _hmc_draw(
-    key: PRNGKeyArray, state: State, target: Target, model: Any, rate: Array
+    key: PRNGKeyArray, state: State, target: Target, model: Any, rate: Array, live: Array
 ) -> tuple[Chains, Tuning, Series]:
-    """One trajectory, followed by one flow proposal if there is a flow."""
-    assert state.tuning is not None
-    hmc_key, flow_key = jax.random.split(key)
-    chains, info = hmc_step(hmc_key, state.chains, target, state.tuning)
+    """One trajectory and the moves across barriers, followed by one flow proposal if there is a flow."""
+    assert state.tuning is not None and target.terrain is not None
+    hmc_key, barrier_key, flow_key = jax.random.split(key, 3)
+    phi, info = hmc_step(hmc_key, state.chains.phi, target.action, state.tuning.step, state.tuning.leapfrogs(live))
+    chains = target.chains(cross_barriers(barrier_key, phi, target.action, target.terrain))
     tuning = adapt(state.tuning, chains, info, rate)
     extra = {"diagnostics/hmc_accepted": info.accepted}
     if model is None:
@@ -114,7 +118,7 @@ def _hmc_draw(
         series: Series = {}
     else:
         # Where q vanishes or cannot be evaluated, no proposal could return, so none may leave.
-        log_weight = -chains.action - model.log_prob(chains.phi)
+        log_weight = chains.log_weight - model.log_prob(chains.phi)
         chains = chains._replace(log_weight=jnp.where(jnp.isfinite(log_weight), log_weight, jnp.inf))
         extra["diagnostics/target_log_weight"] = chains.log_weight
         chains, series = _flow_draws(flow_key, chains, target, model, jnp.ones(1, bool), 1)

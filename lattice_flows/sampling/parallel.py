@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PRNGKeyArray
+
+from lattice_flows.sampling.limits import memory_limit
+from lattice_flows.theory.user_code import holds_user_code
 
 AXIS = "device"
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
@@ -40,11 +43,40 @@ def place(tree: Any, spec: PartitionSpec) -> Any:
     def placed(leaf: Any) -> Any:
         if isinstance(leaf, float):  # it stays a Python number, which takes on the precision of what it meets
             return leaf
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(placed(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
         array = np.asarray(leaf)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
     with precise():
         return jax.tree.map(placed, tree)
+
+
+def share_out(tree: Any) -> Any:
+    """Split arrays that begin with the chain over the devices. Where that leaves a gap, copies fill it."""
+    devices = jax.device_count()
+    return place(jax.tree.map(lambda a: a[np.arange(-(-len(a) // devices) * devices) % len(a)], tree), SPLIT)
+
+
+def live_chains(share: int, chains: int) -> jax.Array:
+    """Inside a sharded call, return which of this device's chains are not such copies."""
+    return share * jax.lax.axis_index(AXIS) + jax.numpy.arange(share) < chains
+
+
+def on_chains(function: Callable[..., Any], problem: Packed, raw_key: np.ndarray, label: int, *arrays: Any) -> Any:
+    """Compile and call function(objects, key, *arrays), where the arrays and the results begin with the chain."""
+    with precise():
+        results = to_host(_run_on_chains(function, all_devices(), problem, raw_key, label, share_out(arrays)))
+    return jax.tree.map(lambda result: result[: len(arrays[0])], results)
+
+
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE)
+def _run_on_chains(function: Callable[..., Any], mesh: Mesh, *arguments: Any) -> Any:
+    def local(problem: Packed, raw_key: jax.Array, label: jax.Array, arrays: Any) -> Any:
+        return function(problem.unpack(), device_key(raw_key, 0, label), *arrays)
+
+    specs = (SHARED, SHARED, SHARED, SPLIT)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)(*arguments)
 
 
 def to_host(tree: Any) -> Any:
@@ -87,7 +119,7 @@ def device_key(raw: jax.Array, *labels: Any) -> PRNGKeyArray:
 def device_memory() -> int:
     """Return the bytes that one device may use."""
     stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
+    return stats["bytes_limit"] if stats else memory_limit() // jax.local_device_count()
 
 
 def compile_to_fit(lower: Callable[[int], jax.stages.Lowered], size: int, fix: str) -> tuple[jax.stages.Compiled, int]:
@@ -113,15 +145,16 @@ class Packed:
     arrays: list[Any]
     others: tuple[Any, ...] = field(metadata={"static": True})
     tree: Any = field(metadata={"static": True})
+    occasion: object = field(metadata={"static": True})  # if unique, no code that was traced before is reused
 
     @classmethod
-    def of(cls, objects: Any) -> Packed:
-        """Pack the objects, and put their arrays on every device."""
+    def of(cls, objects: Any, *, source: Any = None) -> Packed:
+        """Pack the objects, and put their arrays on every device. `source` is what they were split from, if any."""
         leaves, tree = jax.tree.flatten(objects)
         data = [isinstance(leaf, jax.Array | np.ndarray | float) for leaf in leaves]
         arrays = [leaf if is_data else None for leaf, is_data in zip(leaves, data, strict=True)]
         others = tuple(None if is_data else leaf for leaf, is_data in zip(leaves, data, strict=True))
-        return cls(place(arrays, SHARED), others, tree)
+        return cls(place(arrays, SHARED), others, tree, object() if holds_user_code((objects, source)) else None)
 
     def unpack(self) -> Any:
         return self.tree.unflatten(a if b is None else b for a, b in zip(self.arrays, self.others, strict=True))

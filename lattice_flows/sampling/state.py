@@ -1,7 +1,6 @@
 """The state of a set of chains, and what a kernel needs to know of its target."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from lattice_flows.theory import Theory
+from lattice_flows.theory.landscape import Terrain
 from lattice_flows.theory.measurements import Action, measure
+from lattice_flows.theory.user_code import wrapped
+
+Observables = Mapping[str, Callable[[Any], Any]]
 
 
 class Chains(NamedTuple):
@@ -19,23 +23,22 @@ class Chains(NamedTuple):
     values: dict[str, Array]
     log_weight: Float[Array, " chain"]
 
-    @property
-    def action(self) -> Float[Array, " chain"]:
-        return self.values["action_density"] * math.prod(self.phi.shape[1:])
-
 
 class Target(NamedTuple):
-    """An action, and any further observables, each a function of one field."""
+    """An action, and any further observables, each a function of one field. HMC's companions need the terrain."""
 
     action: Action
     observables: dict[str, Callable[[Array], Array]]
+    terrain: Terrain | None = None
+
+    @classmethod
+    def of(cls, theory: Theory, observables: Observables | None, terrain: Terrain | None = None) -> Target:
+        return cls(theory.action_pytree(), {name: wrapped(f) for name, f in (observables or {}).items()}, terrain)
 
     def chains(self, phi: Float[Array, "chain *lattice"], log_q: Array | float = 0.0) -> Chains:
         """Measure the fields. A weight that is not finite becomes −inf, which no chain accepts."""
         values = measure(self.action, phi)
         for name, function in self.observables.items():
-            if name in values:
-                raise ValueError(f"{name!r} is a built-in observable; give yours another name")
             values[name] = jax.vmap(function)(phi.astype(float)).astype(float)
             if values[name].ndim != 1:
                 raise ValueError(f"the observable {name!r} must return one number for a field")

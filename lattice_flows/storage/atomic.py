@@ -1,12 +1,15 @@
 """Files that are whole or absent."""
 
 import io
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+_TEMPORARY = ".lattice_flows.tmp"
 
 
 class _Patient(io.FileIO):
@@ -37,7 +40,7 @@ def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
     path = Path(path).expanduser()
     if not overwrite and path.exists():
         raise FileExistsError(f"{path} exists already; remove it, or choose another name")
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_TEMPORARY}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         raw = _Patient(str(temporary), "w+")
@@ -62,7 +65,14 @@ def atomic(path: str | Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
         os.close(folder)
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Delete what `atomic` left behind when its process was killed."""
-    for path in folder.glob(".*.????????.tmp"):
+def remove_leftovers(folder: Path, names: str) -> None:
+    """Delete what `atomic` left behind when it was killed while writing files whose names match the pattern."""
+    for path in folder.glob(f".{names}.????????{_TEMPORARY}"):
         path.unlink()
+
+
+def keep_original(path: Path) -> None:
+    """Move a user's file out of the way of ours, from NAME.EXT to NAME.original.EXT or the next free such name."""
+    names = (path.with_stem(f"{path.stem}.original{number if number > 1 else ''}") for number in itertools.count(1))
+    with suppress(FileNotFoundError):  # another task of a scan has moved it
+        path.rename(next(name for name in names if not name.exists(follow_symlinks=False)))

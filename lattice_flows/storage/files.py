@@ -2,19 +2,24 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import h5py
 import numpy as np
 
 from lattice_flows.storage.atomic import atomic
+from lattice_flows.storage.reading import SharedFile, read_any_index
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STRUCTURED = {"theory", "config", "versions", "devices", "free_field", "seeds", "sources", "analysis"}
 """Attributes that are stored as JSON."""
+_FILE_NAMES = ("start_from", "ensemble", "file")
+"""The keys, in those, that name another file."""
+_CHECKSUM = "_crc32"
 _HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
 _CHUNK_BYTES = 2**20
 
@@ -27,7 +32,19 @@ class Record(NamedTuple):
 
     def group(self, name: str) -> dict[str, np.ndarray]:
         """Return the arrays below one group, by the rest of their path."""
-        return {k.removeprefix(f"{name}/"): v for k, v in self.arrays.items() if k.startswith(f"{name}/")}
+        return below(name, self.arrays)
+
+
+def below[T](group: str, paths: Mapping[str, T]) -> dict[str, T]:
+    """Return what stands below one group, by the rest of its path."""
+    return {k.removeprefix(f"{group}/"): v for k, v in paths.items() if k.startswith(f"{group}/")}
+
+
+def without_folders(value: Any) -> Any:
+    """Cut the paths in a configuration down to their last part: files get published, and folders are private."""
+    if isinstance(value, dict):
+        return {k: Path(v).name if k in _FILE_NAMES and v else without_folders(v) for k, v in value.items()}
+    return [without_folders(entry) for entry in value] if isinstance(value, list) else value
 
 
 def grouped(name: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -50,7 +67,11 @@ def reopen(stream: IO[bytes]) -> h5py.File:
 def create_array(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
     """Add a checksummed array, in chunks that span the first axis and a stretch of the second."""
     if not shape or not math.prod(shape):
-        return file.create_dataset(name, shape, dtype)
+        compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        compact.set_layout(h5py.h5d.COMPACT)  # it then lies in the metadata, under their checksum
+        kind, space = h5py.h5t.py_create(np.dtype(dtype), logical=True), h5py.h5s.create_simple(shape)
+        file[name] = h5py.Dataset(h5py.h5d.create(file.id, None, kind, space, dcpl=compact))
+        return file[name]
     room = max(_CHUNK_BYTES // (np.dtype(dtype).itemsize * math.prod(shape[2:])), 1)
     chunks = list(shape)
     for axis, length in enumerate(shape[:2]):
@@ -67,8 +88,10 @@ def write_arrays(file: h5py.File, arrays: Mapping[str, Any]) -> None:
 
 def write_attrs(file: h5py.File, attrs: Mapping[str, Any]) -> None:
     for name, value in attrs.items():
-        value = json.dumps(value) if name in _STRUCTURED else value
+        if name in _STRUCTURED:
+            value = json.dumps(without_folders(value) if name in ("config", "sources") else value)
         if isinstance(value, str):  # with a fixed length, since HDF5 keeps other strings where no checksum covers them
+            file.attrs[name + _CHECKSUM] = zlib.crc32(value.encode())  # it does so with long ones in any case
             value = np.array(value.encode(), h5py.string_dtype(length=max(len(value.encode()), 1)))
         file.attrs[name] = value
 
@@ -83,7 +106,7 @@ class Reader:
     """An open file of ours. It takes no lock, and keeps its content even if a run replaces the file meanwhile."""
 
     def __init__(self, source: str | Path | IO[bytes], *kinds: str) -> None:
-        self._stream = Path(source).expanduser().open("rb") if isinstance(source, str | Path) else source
+        self._stream = SharedFile(Path(source).expanduser().open("rb") if isinstance(source, str | Path) else source)
         self.name = str(source) if isinstance(source, str | Path) else "the ensemble"
         try:
             self._open(kinds)
@@ -92,32 +115,49 @@ class Reader:
             raise
 
     def _open(self, kinds: tuple[str, ...]) -> None:
-        self._stream.seek(0)
-        if self._stream.read(8) != b"\x89HDF\r\n\x1a\n":
+        if not self._stream.is_hdf5():
             raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}: it is no HDF5 file")
         with self._checked():
             self._file = h5py.File(self._stream, "r")
-            found, version = (_decode(name, self._file.attrs.get(name)) for name in ("format", "format_version"))
+            found, version = (self._attribute(name) for name in ("format", "format_version"))
         self.kind = str(found).removeprefix("lattice_flows ")
         if found not in [f"lattice_flows {kind}" for kind in kinds]:
             actual = f"a lattice_flows {self.kind}" if self.kind != str(found) else "another program's HDF5 file"
             raise ValueError(f"{self.name} is not a lattice_flows {' or '.join(kinds)}, but {actual}")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"{self.name} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
                 "upgrade lattice_flows"
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         with self._checked():
-            self.attrs = {name: _decode(name, value) for name, value in self._file.attrs.items()}
+            self.attrs = {name: self._attribute(name) for name in self._file.attrs if not name.endswith(_CHECKSUM)}
             self._file.visititems(lambda k, v: self.shapes.update({k: v.shape}) if hasattr(v, "shape") else None)
 
+    def _attribute(self, name: str) -> Any:
+        value, checksum = self._file.attrs.get(name), self._file.attrs.get(name + _CHECKSUM)
+        if not isinstance(value, bytes):
+            value = np.asarray(value).tolist()
+        elif checksum in (None, zlib.crc32(value)):
+            value = value.decode()
+        else:
+            raise ValueError(f"the attribute {name} fails its checksum")
+        return json.loads(value) if name in _STRUCTURED else value
+
     def read(self, name: str, index: Any = ()) -> np.ndarray:
-        """Return an array, or the part of it that `index` selects."""
+        """Return an array, or the part of it that any NumPy index selects."""
         if name not in self.shapes:
             raise ValueError(f"{self.name} holds no /{name}")
-        with self._checked():
-            return np.asarray(self._file[name][index])
+
+        def read_plain(plain: Any) -> np.ndarray:
+            with self._checked():
+                return np.asarray(self._file[name][plain])
+
+        return read_any_index(read_plain, self.shapes[name], index)
+
+    def group(self, name: str) -> dict[str, np.ndarray]:
+        """Read the arrays below one group, by the rest of their path."""
+        return {rest: self.read(f"{name}/{rest}") for rest in below(name, self.shapes)}
 
     def record(self) -> Record:
         """Read everything."""
@@ -137,16 +177,20 @@ class Reader:
             self._file.close()
         self._stream.close()
 
-    def __enter__(self) -> Reader:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _decode(name: str, value: Any) -> Any:
-    value = value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
-    return json.loads(value) if name in _STRUCTURED else value
+def is_ours(path: Path, kind: str) -> bool:
+    """Whether this is a sound lattice_flows file of that kind."""
+    try:
+        with Reader(path, kind):
+            return True
+    except ValueError, OSError:
+        return False
 
 
 def load_record(path: str | Path, kind: str) -> Record:

@@ -5,6 +5,7 @@ after its last draw. Joining copies them into one file of the same layout.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -17,6 +18,7 @@ from lattice_flows.storage.files import Reader, Record, create_array, write_arra
 
 ENSEMBLE, SEGMENTS = "ensemble.h5", "segments"
 FIELDS, LENGTHS = "fields/phi", "diagnostics/chain_length"
+LOG_WEIGHT = "diagnostics/log_weight"
 SUMS, AUDIT = "state/sums", "diagnostics/audit"
 _DIAGNOSTIC_SERIES = ("log_weight", "target_log_weight", "accepted", "hmc_accepted")
 _SLAB_BYTES = 2**25
@@ -36,17 +38,29 @@ def slabs(shape: tuple[int, ...], multiple: int = 1, size: int = _SLAB_BYTES // 
     return (slice(start, min(start + step, shape[1])) for start in range(0, shape[1], step))
 
 
+def span(segment: Path) -> tuple[int, int]:
+    """Return a segment's first draw and the one after its last."""
+    first, stop = segment.stem.split("_")
+    return int(first), int(stop)
+
+
+def segments(folder: Path) -> list[Path]:
+    """Return the files that are named as a run's segments, in the order of their spans."""
+    named = (path for path in (folder / SEGMENTS).glob("*.h5") if re.fullmatch(r"-?[0-9]+_-?[0-9]+", path.stem))
+    return sorted(named, key=span)
+
+
 def pieces(folder: Path) -> list[Path]:
     """Return the files that hold a run's draws, in order and without a gap."""
     # Segments are listed first: if they are joined meanwhile, the joined file is newer than the list.
-    spans = {int(path.stem.split("_")[0]): path for path in (folder / SEGMENTS).glob("*[0-9]_*[0-9].h5")}
+    spans = {span(path)[0]: path for path in segments(folder) if span(path)[0] < span(path)[1]}  # the longest of each
     found, position = [], min((first for first in spans if first < 0), default=None)
     if (folder / ENSEMBLE).exists():
         with Reader(folder / ENSEMBLE, "ensemble") as reader:
             found, position = [folder / ENSEMBLE], reader.attrs["next_draw"]
     while position in spans:
         found.append(spans[position])
-        position = int(spans[position].stem.split("_")[1])
+        position = span(spans[position])[1]
     return found
 
 
@@ -71,8 +85,13 @@ def _opened(part: Path | Record) -> AbstractContextManager[Any]:
     return Reader(part, "ensemble") if isinstance(part, Path) else nullcontext(_InMemory(part))
 
 
-def join(file: h5py.File, parts: Sequence[Path | Record], *, fields: bool = True) -> dict[str, Any]:
-    """Copy consecutive pieces of one run into the file, and return the attributes of the last."""
+def join(
+    file: h5py.File, parts: Sequence[Path | Record], *, copied: tuple[str, ...] = ("state/",), fields: bool = True
+) -> dict[str, Any]:
+    """Copy consecutive pieces of one run into the file, and return the attributes of the last.
+
+    The arrays whose paths begin as in `copied` are taken from the last piece.
+    """
     lengths: dict[str, int] = {}
     for part in parts:  # one at a time, since a long run has more segments than a process may open
         with _opened(part) as source:
@@ -86,7 +105,7 @@ def join(file: h5py.File, parts: Sequence[Path | Record], *, fields: bool = True
                 _copy(source, name, file, (chains, lengths[name]), 0, done[name])
                 done[name] += draws
     with _opened(parts[-1]) as last:
-        write_arrays(file, {name: last.read(name) for name in last.shapes if name.startswith(("state/", AUDIT))})
+        write_arrays(file, {name: last.read(name) for name in last.shapes if name.startswith(copied)})
         write_arrays(file, {LENGTHS: np.full(chains, lengths["diagnostics/accepted"])})
         _label_axes(file)
         return dict(last.attrs)
@@ -103,9 +122,21 @@ def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
                 _copy(source, name, file, (starts[-1], longest), start, 0)
     names = [name for name in sources[0].shapes if name == LENGTHS or name.startswith(SUMS)]
     write_arrays(file, {name: np.concatenate([source.read(name) for source in sources]) for name in names})
-    for name in {name for source in sources for name in source.shapes if name.startswith(AUDIT)}:
-        write_arrays(file, {name: np.concatenate([s.read(name) for s in sources if name in s.shapes])})
+    write_arrays(file, _stacked_audits(sources))
     _label_axes(file)
+
+
+def _stacked_audits(sources: Sequence[Reader]) -> dict[str, np.ndarray]:
+    """Put the audits' chains together. Beside one of format 1, the others are cut down to what it has."""
+    names = {name for source in sources for name in source.shapes if name.startswith(AUDIT)}
+    if not all(f"{AUDIT}/start" in source.shapes for source in sources):
+        names &= {f"{AUDIT}/log_weight", f"{AUDIT}/target_log_weight"}
+    found = {name: [source.read(name) for source in sources if name in source.shapes] for name in names}
+    for name, parts in found.items():
+        if len(lengths := {part.shape[1:] for part in parts}) > 1:
+            gaps = [((0, 0), (0, max(lengths)[0] - part.shape[1])) for part in parts]
+            found[name] = [np.pad(part, gap, constant_values=np.nan) for part, gap in zip(parts, gaps, strict=True)]
+    return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def _copy(source: Any, name: str, file: h5py.File, size: tuple[int, int], chain: int, draw: int) -> None:

@@ -1,7 +1,7 @@
 """The free field nearest to a theory: the starting point of flows and of HMC chains."""
 
+import itertools
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -45,11 +45,11 @@ class FreeField:
         return self.mean + np.fft.ifftn(np.fft.fftn(noise, axes=axes) * np.sqrt(self.spectrum), axes=axes).real
 
 
-@lru_cache(maxsize=8)
-def fit_free_field(theory: Theory) -> FreeField:
-    """Minimize the variational free energy ⟨S⟩ − entropy over one Gaussian peak."""
+def fit_free_field(theory: Theory, well: float | None = None) -> FreeField:
+    """Minimize the variational free energy ⟨S⟩ − entropy over one Gaussian peak: the best, or that near a `well`."""
     from scipy.optimize import minimize  # here, because it is slow to import and a stored model needs no fit
 
+    action = theory.host_action()
     noise = np.random.default_rng(0).normal(size=(-(-_FIT_SITES // theory.volume), *theory.shape))
     axes = tuple(range(1, noise.ndim))
     modes = np.fft.fftn(noise, axes=axes, norm="ortho")
@@ -61,7 +61,7 @@ def fit_free_field(theory: Theory) -> FreeField:
         return FreeField(theory.shape, float(np.exp(log_stiffness)), float(np.exp(log_mass2)), float(mean))
 
     def mean_action(phi: np.ndarray) -> float:
-        return float(np.nan_to_num(np.mean(np.asarray(theory.action(phi))), nan=np.inf))
+        return float(np.nan_to_num(np.mean(action(phi)), nan=np.inf))
 
     def free_energy(parameters: np.ndarray) -> float:
         field = trial(*parameters)
@@ -69,10 +69,17 @@ def fit_free_field(theory: Theory) -> FreeField:
 
     with np.errstate(all="ignore"):
         sizes = np.geomspace(1e-4, 1e4, 49)
-        width = min(sizes, key=lambda size: mean_action(size * noise) - theory.volume * np.log(size))
-        level = min([0.0, *sizes, *-sizes], key=lambda size: mean_action(np.full((1, *theory.shape), size)))
+        level = well
+        if level is None:
+            level = min([0.0, *sizes, *-sizes], key=lambda size: mean_action(np.full((1, *theory.shape), size)))
+        # A search for one well must start narrow and with small steps, or it would leap into another. So must one
+        # whose action cannot take fields around zero.
+        centre = level if well is not None or not np.isfinite(action(sizes[0] * noise)).all() else 0
+        narrow = itertools.pairwise(mean_action(centre + size * noise) - theory.volume * np.log(size) for size in sizes)
+        width = next((size for size, (here, wider) in zip(sizes, narrow, strict=False) if wider > here), sizes[-1])
         start = np.array([-np.log(width**2 * (1 + 2 * len(theory.shape))), 0.0, level])
-        simplex = start + np.vstack([np.zeros(3), np.diag([0.5, 1.0, 0.3 * max(abs(level), width)])])
+        reach = width if well is not None else max(abs(level), width)
+        simplex = start + np.vstack([np.zeros(3), np.diag([0.5, 1.0, 0.3 * reach])])
         options = {"initial_simplex": simplex, "xatol": 1e-2, "fatol": 1e-6, "maxfev": 300}
         best = trial(*minimize(free_energy, start, method="Nelder-Mead", options=options).x)
     phi = best.colour(noise)

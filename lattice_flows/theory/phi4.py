@@ -93,6 +93,14 @@ class Phi4(Theory):
         return self.h == 0
 
     @property
+    def homogeneous(self) -> bool:
+        return True
+
+    @property
+    def isotropic(self) -> bool:
+        return True
+
+    @property
     def formula(self) -> str:
         values = ", ".join(f"{name} = {value!r}" for name, value in self.to_dict().items() if name != "shape")
         terms = CONVENTIONS[tuple(self.couplings)] + (" - h phi" if self.h else "")  # type: ignore[index]

@@ -48,6 +48,7 @@ class Trainer:
         first_steps: int = 0,
     ) -> None:
         self._stepper = Stepper(model, loss, batch, stream(seed, "training"))
+        self.batch = self._stepper.batch
         self._choose, self._rate, self._first_steps = steps, learning_rate, first_steps
         self._early = np.array([first in path for path in self._stepper.paths])
         start = self._stepper.initial

@@ -12,6 +12,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.flows.base import path_sample
 from lattice_flows.theory.measurements import Action
+from lattice_flows.theory.user_code import wrapped
 
 Loss = Callable[[Any, PRNGKeyArray, int], tuple[Array, Array]]
 
@@ -54,7 +55,7 @@ def _forward_kl(
 def _as_pytree(action: Action) -> Action:
     if not callable(action):
         raise TypeError(f"the action must be a function of a batch, not a {type(action).__name__}")
-    return action if isinstance(action, Partial) else Partial(action)
+    return action if isinstance(action, Partial) else wrapped(action)
 
 
 def _of_each(action: Action, x: Array) -> Array:

@@ -59,21 +59,24 @@ def refresh_bases(state: SoapState) -> SoapState:
     """Move to the eigenvectors of the present covariances, and carry the moments over."""
 
     def refreshed(m: _Moments) -> _Moments:
-        u, v = map(_eigenvectors, m.covariances)
+        u, v = map(_eigenvectors, m.covariances, m.bases, strict=True)
         a, b = u.mT @ m.bases[0], m.bases[1].mT @ v
         return _Moments(a @ m.first @ b, (a * a) @ m.second @ (b * b), m.covariances, (u, v))
 
     return state._replace(moments=[refreshed(m) for m in state.moments])
 
 
-def _eigenvectors(matrices: Array) -> Array:
+def _eigenvectors(matrices: Array, previous: Array) -> Array:
+    """Where the solver fails, which it reports as NaN, the previous basis stays."""
+
     def solve(matrix: Array) -> Array:
         return jax.lax.linalg.eigh(matrix, symmetrize_input=False)[0]
 
     if matrices.shape[-1] == 1:
         return jnp.ones_like(matrices)
     # On a CPU, a batched LAPACK call waits for the thread pool that it runs on: one on each core is a deadlock.
-    return jax.lax.platform_dependent(matrices, cpu=lambda stack: jax.lax.map(solve, stack), default=solve)
+    found = jax.lax.platform_dependent(matrices, cpu=lambda stack: jax.lax.map(solve, stack), default=solve)
+    return jnp.where(jnp.isfinite(found).all((1, 2), keepdims=True), found, previous)
 
 
 def _stack(leaves: list[Array]) -> list[Array]:

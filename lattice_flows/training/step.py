@@ -47,11 +47,14 @@ class Stepper:
         leaves, self._tree = jax.tree.flatten(params)
         self.paths, self._key = list(named(params)), key
         self.initial: Weights = place(Weights(leaves, scale_by_soap().init(leaves)), SHARED)
-        self._problem, mesh = Packed.of((self._graph, self._tree, self._fixed, loss)), all_devices()
+        self._problem, mesh = Packed.of((self._graph, self._tree, self._fixed, loss), source=model), all_devices()
         arguments = self._problem, self.initial, key, np.array(0), np.zeros((BLOCK, len(leaves)))
-        self._run, _ = compile_to_fit(
-            lambda share: _sharded.lower(mesh, share, *arguments), -(-batch // mesh.size), "use a smaller lattice"
+        wanted = -(-batch // mesh.size)
+        self._run, share = compile_to_fit(
+            lambda share: _sharded.lower(mesh, share, *arguments), wanted, "use a smaller lattice"
         )
+        self.batch = batch if share == wanted else share * mesh.size
+        """The batch asked for, or the smaller one that fits."""
 
     def model(self, weights: Weights) -> Any:
         """Return a copy of the model with these weights."""
@@ -80,7 +83,7 @@ def _block(
     graph, tree, fixed, loss = problem.unpack()
 
     def objective(params: list[Array], index: Array) -> tuple[Array, Array]:
-        return loss(nnx.merge(graph, tree.unflatten(params), fixed), device_key(raw_key, index), share)
+        return loss(nnx.merge(graph, tree.unflatten(params), fixed, copy=True), device_key(raw_key, index), share)
 
     def step(weights: Weights, inputs: tuple[Array, Array]) -> tuple[Weights, Array]:
         index, rate = inputs

@@ -10,11 +10,12 @@ from flax import nnx
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import ENSEMBLE
 from lattice_flows.theory import Theory
+from lattice_flows.theory.names import check_name
 from lattice_flows.workflow import defaults
 from lattice_flows.workflow.job import Job
-from lattice_flows.workflow.model import Model, describe, load_model
+from lattice_flows.workflow.model import Model, load_parent
 from lattice_flows.workflow.run import training_ensemble
-from lattice_flows.workflow.sample import resolve_sampling, sample_into
+from lattice_flows.workflow.sample import sample_into
 from lattice_flows.workflow.settings import FlowSettings, Settings, validated
 from lattice_flows.workflow.train import train_model
 
@@ -43,10 +44,9 @@ def train(
     data = None if ensemble is None else training_ensemble(theory, ensemble)
     keys |= {"start_from": name, "ensemble": data and data.name}
     settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
-    parent = start_from if isinstance(start_from, Model | None) else load_model(start_from)
-    settings = defaults.resolve(
-        theory, settings, describe(parent.theory, parent.settings)["config"] if parent else None
-    )
+    parent = start_from if isinstance(start_from, Model | None) else load_parent(start_from, theory)
+    inherited = {"theory": parent.theory.to_dict(), "flow": parent.settings.flow.to_dict()} if parent else None
+    settings = defaults.resolve(theory, settings, inherited)
     if flow is not None:
         settings = settings.replace(flow=FlowSettings())
     defaults.check_resources(theory, settings, Path(), new_draws=0)
@@ -73,11 +73,9 @@ def sample(
     if model is None and given.sample.algorithm in ("flow", "mixed"):
         raise ValueError(f"the algorithm {given.sample.algorithm!r} needs a model; pass the result of train(theory)")
     for name in observables or {}:
-        if not name.isidentifier() or name in ("chain", "draw", "weight", "positive"):
-            raise ValueError(f"{name!r} cannot name an observable; choose another, of letters, digits and underscores")
+        check_name(name, (), theory.to_dict())
     given = defaults.resolve(theory, given, None)
     settings = (model.settings if model else given).replace(seed=given.seed, sample=given.sample)
-    settings = resolve_sampling(theory, model, settings)
     with tempfile.TemporaryDirectory(prefix="lattice_flows_", ignore_cleanup_errors=True) as folder:
         defaults.check_resources(theory, settings, Path(folder), new_draws=settings.sample.draws)
         sample_into(Path(folder), theory, model, settings, Job(progress), observables)

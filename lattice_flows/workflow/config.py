@@ -8,13 +8,14 @@ from typing import Any
 
 from lattice_flows.theory import Phi4
 from lattice_flows.theory.phi4 import CONVENTIONS, COUPLINGS
-from lattice_flows.workflow.settings import Configuration, Settings, lower_keys, nearest, validated
+from lattice_flows.workflow.hints import nearest
+from lattice_flows.workflow.settings import Configuration, Settings, lower_keys, validated
 
 ConfigSource = str | Path | Mapping[str, Any]
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package; a checkout has them at its top.
 _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
-_PATH_KEYS = ("start_from", "ensemble")
+PATH_KEYS = ("start_from", "ensemble")
 
 
 def presets() -> dict[str, Path]:
@@ -60,7 +61,7 @@ def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals or not key:
             raise ValueError(f"{override!r} is no override; write KEY=VALUE without spaces, such as theory.shape=[8,8]")
-        changes[key.lower()] = _parse(text, is_path=key.lower().endswith(_PATH_KEYS))
+        changes[key.lower()] = _parse(text, is_path=key.lower().endswith(PATH_KEYS))
     couplings = tuple(name for name in COUPLINGS if f"theory.{name}" in changes)
     if couplings in CONVENTIONS and isinstance(values.get("theory"), dict):  # they replace those of any other
         values["theory"] = {key: value for key, value in values["theory"].items() if key not in COUPLINGS}
@@ -101,7 +102,7 @@ def _parse(text: str, *, is_path: bool) -> Any:
 def _anchor(values: dict[str, Any], folder: Path) -> None:
     """A file name counts from the configuration's folder if it exists there, or else from the current one."""
     train = values.get("train")
-    for key in _PATH_KEYS:
+    for key in PATH_KEYS:
         if isinstance(train, dict) and isinstance(name := train.get(key), str | Path):
             path = Path(name).expanduser()
             if key == "start_from" and isinstance(name, str) and name.lower() in pretrained():

@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from lattice_flows.sampling.limits import memory_limit
 from lattice_flows.theory import Phi4, Theory
 from lattice_flows.workflow.settings import Settings
 
 _FIELD_BYTES_PER_DRAW = 128
 _SERIES_BYTES_PER_DRAW = 96
 _LAYER_SIZES = ("architecture", "bijection", "depth", "width", "layers")
-_GEOMETRY = ("neighbours", "separation")
+_STATE_BYTES = 12  # for each site of each chain: the field, and the sums of its Fourier modes
+_WORKING_BYTES = {"flow": 24, "moves": 120}  # the same, while it is updated
+_AUDIT_CHAINS = 16
+DRAWS_PER_STATE = 4
+"""A segment is final once its draws take this many times the room of the chains' state."""
 
 
 def resolve(theory: Theory, settings: Settings, parent: Mapping[str, Any] | None) -> Settings:
@@ -99,20 +102,31 @@ def check_resources(theory: Theory, settings: Settings, folder: Path, *, new_dra
     """Refuse at once a job that cannot fit the memory or the free disk."""
     sample, volume = settings.sample, theory.volume
     chains = sample.chains or 32
+    state = _STATE_BYTES * chains * volume
     planning = 0 if sample.algorithm == "hmc" else 80 * max(settings.flow.neighbours or [0])
-    memory, total = volume * (24 * chains + planning), psutil.virtual_memory().total
+    own = chains * _WORKING_BYTES["moves" if sample.algorithm in ("hmc", "mixed") else "flow"]
+    working = max(own, _AUDIT_CHAINS * _WORKING_BYTES["moves"])
+    # Draws wait in memory until they outweigh a state, and are copied once as they are saved.
+    waiting = min(2 * DRAWS_PER_STATE * state, 2 * max(new_draws, 0) * _bytes_per_draw(theory, settings))
+    memory, total = volume * (working + planning) + 2 * state + waiting, memory_limit()
     if memory > total:
         raise MemoryError(
-            f"{chains} chains on {volume:,} sites need {memory / 1e9:.0f} GB of memory, and there are "
-            f"{total / 1e9:.0f} GB; lower sample.chains or theory.shape"
+            f"{chains} chains on {volume:,} sites need {memory / 1e9:.3g} GB of memory, and this job may use "
+            f"{total / 1e9:.3g} GB; lower sample.chains or theory.shape"
         )
     if new_draws <= 0:
         return
-    per_draw = _SERIES_BYTES_PER_DRAW + sample.fields * 4 * volume / (sample.thin or 1)
-    need = (new_draws + sample.draws) * per_draw + 32 * chains * volume  # the segments, and the file that joins them
+    # The segments with their states, the file that joins them, and three more states: that file's, the last
+    # segment's, and that of the one which replaces it.
+    draws = new_draws * (1 + 1 / DRAWS_PER_STATE) + sample.draws
+    need = draws * _bytes_per_draw(theory, settings) + 3 * state
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
     if need > free:
         raise OSError(
             f"sample.draws = {sample.draws:,} needs {need / 1e9:.3g} GB in {folder}, where {free / 1e9:.3g} GB are "
-            "free; lower it, raise sample.thin, or set sample.fields=false"
+            "free; lower it or sample.chains, raise sample.thin, or set sample.fields=false"
         )
+
+
+def _bytes_per_draw(theory: Theory, settings: Settings) -> float:
+    return _SERIES_BYTES_PER_DRAW + settings.sample.fields * 4 * theory.volume / (settings.sample.thin or 1)

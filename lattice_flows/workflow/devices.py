@@ -2,19 +2,12 @@
 
 import os
 import platform
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
-
-
-class Cluster(NamedTuple):
-    """How processes find each other. What is left out comes from SLURM's or Open MPI's environment."""
-
-    coordinator: str | None = None
-    processes: int | None = None
-    rank: int | None = None
 
 
 def use_all_cores(cores: int | None = None) -> None:
@@ -45,40 +38,22 @@ def use_all_cores(cores: int | None = None) -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def start(device: str = "auto", cluster: Cluster | None = None, cores: int | None = None) -> int:
-    """Start JAX for a command, on a device that is "auto", "cpu" or "gpu"; return this process's rank."""
+def start(device: str = "auto", cores: int | None = None, join: Callable[[], None] = lambda: None) -> int:
+    """Start JAX for a command, on a device that is "auto", "cpu" or "gpu"; return this process's rank.
+
+    `join` connects it to the job's other processes.
+    """
     import jax
 
     use_all_cores(cores)
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if cluster is not None:
-        _join(cluster)
+    join()
     if device == "gpu" and jax.default_backend() != "gpu":
         raise ValueError(
-            "--device gpu was given, but JAX finds no GPU; install the cuda extra, and ask the scheduler for one"
+            "--device gpu was given, but JAX finds no GPU; install a cuda extra, and ask the scheduler for one"
         )
     return jax.process_index()
-
-
-def _join(cluster: Cluster) -> None:
-    import jax
-
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    # JAX would take the GPU numbered as the task, which a task that sees only its own GPU does not have.
-    own_gpu = [0] if visible and "," not in visible else None
-    loopback = cluster.coordinator is not None and cluster.coordinator.startswith(("localhost:", "127.0.0.1:"))
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
-    try:
-        jax.distributed.initialize(
-            *cluster,
-            local_device_ids=own_gpu,
-            shutdown_timeout_seconds=86_400,  # the others wait while rank 0 writes the ensemble
-            coordinator_bind_address=cluster.coordinator if loopback else None,
-            cluster_detection_method="deactivate" if None not in cluster else None,
-        )
-    except ValueError as error:
-        raise ValueError(f"--distributed needs srun, or --coordinator, --processes and --rank: {error}") from error
 
 
 def provenance() -> dict[str, Any]:

@@ -27,7 +27,7 @@ def write_ensemble(
             write_attrs(file, attrs | {"sampling_seconds": seconds(), "created": created})
         stream.flush()
         with Ensemble(stream.name) as ensemble:
-            analysis = analyze(ensemble)  # type: ignore[arg-type]
+            analysis = analyze(ensemble)
         with reopen(stream) as file:
             write_attrs(file, {"analysis": analysis.to_dict(), "lag_draws": analysis.lag_draws})
             write_arrays(file, _results(analysis))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lattice_flows.analysis.audit import Audit
 from lattice_flows.analysis.observables import Source
 from lattice_flows.analysis.summary import Analysis
 from lattice_flows.storage import Ensemble, load_ensemble
@@ -31,8 +32,9 @@ def merge(sources: Sequence[Source], out: str | Path) -> Analysis:
 
     def fill(file: Any) -> dict[str, Any]:
         stack(file, ensembles)
+        symmetries = [key for key in ("symmetric", "homogeneous", "isotropic") if key in first]
         trainings = dict(zip(each("model"), each("training_seconds"), strict=True))
-        return {key: first[key] for key in ("theory", "action", "symmetric", *_DESCRIBING)} | {
+        return {key: first[key] for key in ("theory", "action", *symmetries, *_DESCRIBING)} | {
             "algorithm": "+".join(sorted({name for names in each("algorithm") for name in names.split("+")})),
             "seeds": [seed for seeds in each("seeds") for seed in seeds],
             "sources": [source for ensemble in ensembles for source in _sources(ensemble)],
@@ -48,6 +50,9 @@ def _check_pair(a: Ensemble, b: Ensemble) -> None:
         raise ValueError(
             f"{a.name} is of {a.attrs['theory']} but {b.name} of {b.attrs['theory']}; merge takes one theory"
         )
+    audits = Audit.of(a), Audit.of(b)
+    if all(audit.crosses_barriers for audit in audits) and not audits[0].is_of(audits[1].arrays["signature"][0]):
+        raise ValueError(f"{a.name} and {b.name} have actions of one name that differ; merge takes one theory")
     if shared := set(a.attrs["seeds"]) & set(b.attrs["seeds"]):
         raise ValueError(
             f"{a.name} and {b.name} were both drawn with seed {shared.pop()}, so they repeat one random stream; "

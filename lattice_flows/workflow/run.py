@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,8 +14,17 @@ from lattice_flows.storage.layout import ENSEMBLE, FIELDS, pieces
 from lattice_flows.theory import Theory
 from lattice_flows.workflow import defaults
 from lattice_flows.workflow.config import ConfigSource, model_path, parse, read_values
-from lattice_flows.workflow.folder import CHECKPOINT, MODEL, locked, reconcile, stored_config, write_config
+from lattice_flows.workflow.folder import (
+    CHECKPOINT,
+    MODEL,
+    locked,
+    reconcile,
+    remove_checkpoint,
+    stored_config,
+    write_config,
+)
 from lattice_flows.workflow.job import Job
+from lattice_flows.workflow.settings import Settings
 
 if TYPE_CHECKING:
     from lattice_flows.workflow.model import Model
@@ -89,11 +99,9 @@ class Run:
             model = self._model(job) if self._needs_model else None
             if self.stage == "train":
                 return None
-            from lattice_flows.workflow.sample import resolve_sampling, sample_into
+            from lattice_flows.workflow.sample import sample_into
 
-            self.settings = resolve_sampling(self.theory, model, self.settings)
-            self._record(job)
-            return sample_into(self.folder, self.theory, model, self.settings, job)
+            return sample_into(self.folder, self.theory, model, self.settings, job, record=partial(self._record, job))
 
     def _enter_together(self, stack: ExitStack, job: Job, start: Callable[[], int]) -> None:
         job.leader = start() == 0
@@ -111,30 +119,30 @@ class Run:
         anywhere(False)  # every process has read the folder before the leader changes it
 
     def _model(self, job: Job) -> Model:
-        from lattice_flows.workflow.model import load_model
+        from lattice_flows.workflow.model import load_model, load_parent
         from lattice_flows.workflow.train import train_model
 
         checkpoint, start_from = self.folder / CHECKPOINT, self.settings.train.start_from
         if self._trains:
-            self._record(job)
-            parent = load_model(start_from) if start_from and not checkpoint.exists() else None
+            self._record(job, self.settings)
+            parent = load_parent(start_from, self.theory) if start_from and not checkpoint.exists() else None
             model = train_model(
                 self.theory, self.settings, job, parent=parent, ensemble=self._ensemble, checkpoint=checkpoint
             )
             self.settings = model.settings
             if job.leader:
                 model.save(self.folder / MODEL)
-            self._record(job)
+            self._record(job, self.settings)
             job.say(f"the flow has ESS {model.ess:.1%}")
         else:
             model = load_model(self.folder / MODEL, theory=self.theory)
         if job.leader:
-            checkpoint.unlink(missing_ok=True)
+            remove_checkpoint(self.folder)
         return model
 
-    def _record(self, job: Job) -> None:
+    def _record(self, job: Job, settings: Settings) -> None:
         if job.leader:
-            write_config(self.folder, self.theory, self.settings)
+            write_config(self.folder, self.theory, settings)
 
 
 def parent_config(name: str | Path) -> dict[str, Any]:

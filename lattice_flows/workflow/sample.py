@@ -1,42 +1,47 @@
 """The sampling stage."""
 
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lattice_flows.analysis.audit import Audit
+from lattice_flows.analysis.cross_checks import choose_algorithm
+from lattice_flows.analysis.observables import Quantities
 from lattice_flows.analysis.summary import Analysis
-from lattice_flows.analysis.weights import choose_algorithm
 from lattice_flows.sampling.audit import check_consistency
 from lattice_flows.sampling.parallel import anywhere, stream
 from lattice_flows.sampling.sampler import Block, Sampler, default_batch, default_chains
-from lattice_flows.storage.files import Reader, Record, grouped, save_record, write_arrays
-from lattice_flows.storage.layout import AUDIT, ENSEMBLE, SEGMENTS, join, pieces
+from lattice_flows.sampling.state import Observables
+from lattice_flows.storage.files import Reader, Record, below, grouped, write_arrays
+from lattice_flows.storage.layout import AUDIT, ENSEMBLE, join, pieces
 from lattice_flows.theory import Theory
-from lattice_flows.theory.gaussian import fit_free_field
+from lattice_flows.theory.landscape import explore
+from lattice_flows.theory.names import MEASURED
 from lattice_flows.workflow import defaults
+from lattice_flows.workflow.auditing import audit_for_sampling
 from lattice_flows.workflow.devices import provenance
 from lattice_flows.workflow.finish import write_ensemble
 from lattice_flows.workflow.job import Clock, Interrupted, Job
 from lattice_flows.workflow.model import Model, describe
-from lattice_flows.workflow.settings import Settings
+from lattice_flows.workflow.segments import Segments
+from lattice_flows.workflow.settings import SampleSettings, Settings
 
-_SEGMENT_BYTES = 2**26
 
-
-def resolve_sampling(theory: Theory, model: Model | None, settings: Settings) -> Settings:
-    """Fill the keys that depend on the trained flow and on the devices."""
-    sample = settings.sample
+def _resolved(theory: Theory, model: Model | None, audit: Audit, sample: SampleSettings) -> SampleSettings:
+    """Fill the keys that depend on the audit and on the devices."""
     if sample.algorithm == "auto":
-        sample = sample.model_copy(update={"algorithm": choose_algorithm(*model.audit) if model else "hmc"})
+        draws = max(sample.draws, SampleSettings().draws)  # a short trial is often extended
+        algorithm = choose_algorithm(audit, Quantities.of(theory), draws) if model else "hmc"
+        sample = sample.model_copy(update={"algorithm": algorithm})
     chosen = {
-        "chains": min(default_chains(), max(sample.draws // 64, 1)),
+        "chains": default_chains(sample.draws),
         "batch": default_batch(theory.volume),
         "thermalization": defaults.thermalization(sample.algorithm, model.ess if model else 0.0),
     }
-    return settings.replace(sample=sample.filled(chosen))
+    return sample.filled(chosen)
 
 
 def sample_into(
@@ -45,17 +50,25 @@ def sample_into(
     model: Model | None,
     settings: Settings,
     job: Job,
-    observables: Mapping[str, Callable[[Any], Any]] | None = None,
+    observables: Observables | None = None,
+    record: Callable[[Settings], None] = lambda _: None,
 ) -> Analysis | None:
-    """Begin, resume or extend the folder's ensemble, with resolved settings. The leader gets its analysis."""
-    sample, parts = settings.sample, pieces(folder)
+    """Begin, resume or extend the folder's ensemble. The leader gets its analysis.
+
+    `record` is given the settings once all are known.
+    """
+    fingerprint, parts = model.fingerprint if model else "", pieces(folder)
+    resumed = _resume_point(parts[-1], fingerprint) if parts else None
+    # The free field of a model is that of the action as it was then.
+    landscape = cache(lambda: explore(theory, model.free if model and model.audit.is_of(theory.signature) else None))
+    audit = audit_for_sampling(folder, theory, model, landscape, settings, job, observables)
+    sample = _resolved(theory, model, audit, settings.sample)
     assert sample.chains and sample.batch and sample.thin and sample.thermalization is not None
     thermalization = max(sample.thermalization, 1)  # the first draw gives a chain its start
-    attrs = describe(theory, settings) | provenance()
-    attrs |= {"algorithm": sample.algorithm, "thin": sample.thin, "seeds": [settings.seed]}
-    attrs |= {"model": model.fingerprint if model else "", "training_seconds": model.training_seconds if model else 0.0}
-    first, seconds, saved = _resume_point(parts[-1], attrs["model"]) if parts else (-thermalization, 0.0, None)
-    anywhere(False)  # every process has read the folder before the leader changes it
+    first, seconds, saved = resumed or (-thermalization, 0.0, None)
+    stop = max(-(-sample.draws // sample.chains), first)
+    new_draws = (stop - max(first, 0)) * sample.chains
+    defaults.check_resources(theory, settings.replace(sample=sample), folder, new_draws=new_draws)
 
     job.say(f"compiling the sampler ({sample.algorithm})")
     if model and sample.algorithm != "hmc":
@@ -64,7 +77,7 @@ def sample_into(
         theory,
         model and model.flow,
         algorithm=sample.algorithm,
-        free=model.free if model else fit_free_field(theory),
+        landscape=None if sample.algorithm == "flow" else landscape(),
         key=stream(settings.seed, "sampling"),
         chains=sample.chains,
         batch=sample.batch,
@@ -72,52 +85,45 @@ def sample_into(
         thin=sample.thin if sample.fields else 0,
         observables=observables,
     )
-    extras = model.diagnostics() if model else {}
-    audit = {name: array for name, array in extras.items() if name.startswith(AUDIT)}
-    state, stop, clock = sampler.restore(saved), max(-(-sample.draws // sample.chains), first), Clock(job, seconds)
-    waiting: list[Block] = []
+    settings = settings.replace(sample=sample.model_copy(update={"batch": sampler.batch}))
+    attrs = describe(theory, settings) | provenance()
+    attrs |= {"algorithm": sample.algorithm, "thin": sample.thin, "seeds": [settings.seed], "model": fingerprint}
+    attrs |= {"training_seconds": model.training_seconds if model else 0.0}
+    curves, state, clock = model.curves() if model else {}, sampler.restore(saved), Clock(job, seconds)
 
-    def segment() -> Record:
-        series = {name: np.concatenate([block.series[name] for block in waiting], 1) for name in waiting[0].series}
-        progress = {"next_draw": waiting[-1].stop, "sampling_seconds": clock.seconds}
-        return Record(attrs | progress, series | grouped("state", sampler.export(waiting[-1].state)) | audit)
+    def beside_draws(last: Block) -> Record:
+        progress = {"next_draw": last.stop, "sampling_seconds": clock.seconds}
+        return Record(attrs | progress, grouped("state", sampler.export(last.state)) | grouped(AUDIT, audit.arrays))
 
-    def save() -> None:
-        record, path = segment(), folder / SEGMENTS / f"{waiting[0].first}_{waiting[-1].stop}.h5"
-        if job.leader:
-            save_record(path, "ensemble", record)
-        parts.append(path)
-        waiting.clear()
-
+    segments = Segments(folder, beside_draws, leader=job.leader)
+    anywhere(False)  # every process has read the folder before the leader changes it
+    record(settings)
     if job.leader:
-        for stale in set((folder / SEGMENTS).glob("*.h5")) - set(parts):
-            stale.unlink()
+        segments.remove_others()
     with job.meter("sampling") as show:
         try:
             for block in sampler.blocks(state, first, stop):
-                waiting[-1:] = [*(earlier._replace(state=None) for earlier in waiting[-1:]), block]  # type: ignore[arg-type]
+                segments.add(block)
                 show(max(block.stop, 0) * sample.chains, stop * sample.chains, "thermalizing" * (block.stop <= 0))
-                size = len(waiting) * sum(array.nbytes for array in block.series.values())
-                due, stopped = clock.poll(full=size > _SEGMENT_BYTES)
+                due, stopped = clock.poll(full=segments.full)
                 if due and (stopped or block.stop < stop):
-                    save()
+                    segments.save()
                 if stopped:
                     raise Interrupted(f"stopped after {max(block.stop, 0) * sample.chains:,} draws")
         except KeyboardInterrupt:
-            if waiting:
-                save()
+            segments.save()
             raise
-    tail = [segment()] if waiting else []
+    all_draws = segments.parts()
     if not job.leader:
         return None
 
     def fill(file: Any) -> dict[str, Any]:
-        join(file, [*parts, *tail])
-        write_arrays(file, {name: array for name, array in extras.items() if name not in audit})
+        join(file, all_draws)
+        write_arrays(file, grouped(AUDIT, audit.arrays) | curves)
         return attrs | {"next_draw": stop}
 
     analysis = write_ensemble(folder / ENSEMBLE, fill, seconds=lambda: clock.seconds)
-    shutil.rmtree(folder / SEGMENTS, ignore_errors=True)
+    segments.remove_all()
     return analysis
 
 
@@ -126,5 +132,8 @@ def _resume_point(path: Path, fingerprint: str) -> tuple[int, float, dict[str, n
     with Reader(path, "ensemble") as last:
         if last.attrs["model"] != fingerprint:
             raise ValueError(f"{path} was drawn with another model than the folder now holds; use a new folder")
-        state = {name.removeprefix("state/"): last.read(name) for name in last.shapes if name.startswith("state/")}
-        return last.attrs["next_draw"], last.attrs["sampling_seconds"], state
+        if own := below("observables", last.shapes).keys() - {*MEASURED, "chain", "draw"}:
+            raise ValueError(
+                f"{path} has your own observable {own.pop()!r}, so it cannot be extended; use a new folder"
+            )
+        return last.attrs["next_draw"], last.attrs["sampling_seconds"], last.group("state")

@@ -1,10 +1,11 @@
 """The keys of a configuration, and their checks. A key left as None is chosen for the lattice and the machine."""
 
 from collections.abc import Mapping
-from difflib import SequenceMatcher
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from lattice_flows.workflow.hints import keys_meant, slip_for
 
 MAX_DRAWS = 2 * 10**9
 
@@ -128,15 +129,15 @@ def lower_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def nearest(word: str, choices: list[str]) -> str:
-    """Return the choice most like the word; a key in the wrong section is most like itself."""
-    moved = [choice for choice in choices if choice.split(".")[-1] == word.split(".")[-1]]
-
-    def likeness(choice: str) -> tuple[float, int]:
-        matcher = SequenceMatcher(None, choice, word)
-        return matcher.ratio(), matcher.find_longest_match().size
-
-    return max(moved or choices, key=likeness)
+def _hint(key: str, *, is_section: bool) -> str:
+    """Name the key that was meant where that is clear, and otherwise list what there is."""
+    section = key.rpartition(".")[0]
+    meant = [slip_for(key, list(SECTIONS))] if is_section and not section else keys_meant(key, KEYS)
+    if any(meant):
+        return f"did you mean {' or '.join(map(str, meant))}?"
+    if section in SECTIONS:
+        return f"[{section}] has {', '.join(SECTIONS[section].model_fields)}"
+    return f"there are seed and the sections {', '.join(SECTIONS)}, whose keys are written as in theory.shape"
 
 
 def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
@@ -148,16 +149,15 @@ def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
     key, given = ".".join(part for part in error["loc"] if isinstance(part, str)), error["input"]
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if error["type"] == "extra_forbidden":
-        choices = list(SECTIONS) if isinstance(given, Mapping) and "." not in key else KEYS
-        guess, (section, _, name) = nearest(key, choices), key.rpartition(".")
-        far = section in SECTIONS and SequenceMatcher(None, name, guess.split(".")[-1]).ratio() < 0.6
-        hint = f"[{section}] has {', '.join(SECTIONS[section].model_fields)}" if far else f"did you mean {guess}?"
-        raise ValueError(f"{key} is not a key of the configuration; {hint}")
+        raise ValueError(
+            f"{key} is not a key of the configuration; {_hint(key, is_section=isinstance(given, Mapping))}"
+        )
     if error["type"] == "missing":
         raise ValueError(f"{key} is missing; the least is a [theory] with shape = [20, 20], m2 = -4.0 and lam = 4.807")
     if error["type"] == "literal_error":
         names = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        reason = f"did you mean {nearest(str(given), names)}? Choose from {', '.join(names)}"
+        guess = slip_for(str(given), names)
+        reason = f"{f'did you mean {guess}? Choose' if guess else 'choose'} from {', '.join(names)}"
     elif error["type"] == "model_type":
         reason = f"it must be a section, [{key}]"
     elif key.startswith("theory.") and isinstance(given, list):

@@ -1,20 +1,24 @@
-"""Stopping a command on a signal or at its time limit."""
+"""Stopping a command on a signal, at its time limit, or when another rank fails."""
 
 import signal
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from lattice_flows.workflow.job import Interrupted, Job
+from lattice_flows.workflow.ranks import Ranks
 
-_GRACE_SECONDS = 7
+_GRACE_SECONDS, _POLL_SECONDS = 7, 0.2
+_STOP, _FAILURE, _ENDING = "stop", "failure", "ending"
 
 
-def supervised[T](work: Callable[[], T], job: Job) -> T:
+def supervised[T](work: Callable[[], T], job: Job, ranks: Ranks) -> T:
     """Do the work in another thread, and on SIGTERM, SIGUSR1, Ctrl-C or the time limit, ask it to save and stop.
 
     A compilation or a long copy cannot be asked, so after a few seconds this raises `Interrupted` regardless, and
-    the caller must end the process. That is safe, since every file is whole or absent.
+    the caller must end the process. That is safe, since every file is whole or absent. All ranks end as rank 0
+    does, unless one of them fails.
     """
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, lambda *_: job.stop.set())
@@ -26,11 +30,37 @@ def supervised[T](work: Callable[[], T], job: Job) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    worker = threading.Thread(target=target, daemon=True)
-    worker.start()
-    while worker.is_alive() and not job.expired:
-        worker.join(0.2)
-    worker.join(_GRACE_SECONDS)
-    if not outcome.done():
-        raise Interrupted("stopped while busy, with all work up to the last checkpoint kept")
-    return outcome.result()
+    threading.Thread(target=target, daemon=True).start()
+    notes = _watch(outcome, job, ranks)
+    ranks.leave()
+    if outcome.done() and _failure(outcome):
+        return outcome.result()
+    if _FAILURE in notes:
+        raise OSError(notes[_FAILURE])
+    if notes[_ENDING].startswith("stopped"):
+        raise Interrupted(notes[_ENDING])
+    return outcome.result() if ranks.rank == 0 else None  # type: ignore[return-value]
+
+
+def _watch(outcome: Future, job: Job, ranks: Ranks) -> dict[str, str]:
+    """Pass notes between the ranks until one has failed or rank 0 has ended, and return them."""
+    deadline = float("inf")
+    while _FAILURE not in (notes := ranks.notes()) and _ENDING not in notes:
+        if outcome.done():
+            time.sleep(_POLL_SECONDS)
+        wait([outcome], _POLL_SECONDS)
+        if job.expired or _STOP in notes:
+            job.stop.set()
+            ranks.post(_STOP)
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if outcome.done() and (error := _failure(outcome)):
+            ranks.post(_FAILURE, f"rank {ranks.rank} failed: {str(error).partition('\n')[0] or type(error).__name__}")
+        elif outcome.done() and ranks.rank == 0:
+            ranks.post(_ENDING, str(outcome.exception() or "finished"))
+        elif time.monotonic() > deadline and ranks.rank == 0:
+            ranks.post(_ENDING, "stopped while busy, with all work up to the last checkpoint kept")
+    return notes
+
+
+def _failure(outcome: Future) -> BaseException | None:
+    return None if isinstance(outcome.exception(), Interrupted) else outcome.exception()

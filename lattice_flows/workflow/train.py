@@ -12,14 +12,15 @@ from flax import nnx
 
 from lattice_flows.flows.build import build_flow, get_arrays
 from lattice_flows.flows.transfer import transfer
-from lattice_flows.sampling.audit import audit
 from lattice_flows.sampling.parallel import device_memory
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.files import Record, grouped, load_record, save_record
 from lattice_flows.theory import Theory
 from lattice_flows.theory.gaussian import FreeField, fit_free_field
+from lattice_flows.theory.landscape import explore
 from lattice_flows.training.loop import Trainer
 from lattice_flows.training.losses import Loss, forward_kl, reverse_kl
+from lattice_flows.workflow.auditing import run_audit
 from lattice_flows.workflow.defaults import training_steps
 from lattice_flows.workflow.devices import provenance
 from lattice_flows.workflow.job import Clock, Interrupted, Job
@@ -46,41 +47,42 @@ def train_model(
     saved = load_record(checkpoint, "checkpoint") if checkpoint and checkpoint.exists() else None
     clock = Clock(job, saved.attrs["training_seconds"] if saved else 0.0)
     settings = settings.replace(train=settings.train.filled({"batch": _default_batch(theory.volume)}))
-    if parent is not None and settings.train.steps == 0 and parent.theory == theory:
-        return replace(parent, settings=settings, training_seconds=clock.seconds)
+    as_it_is = parent is not None and settings.train.steps == 0 and parent.theory == theory
+    if parent is not None and as_it_is and parent.audit.is_of(theory.signature):
+        return replace(parent, settings=settings, training_seconds=clock.seconds, asked_batch=0)
 
     free = fit_free_field(theory)
     if saved:
         flow = build_flow(free, seed=settings.seed, arrays=saved.group("weights"), **settings.flow.to_dict())
     elif flow is None:
         flow = _starting_flow(free, settings, parent)
-    trainer = None
+    trainer, asked_batch = None, saved.attrs.get("asked_batch", 0) if saved else 0
     if settings.train.steps != 0:
         job.say("compiling the training step")
         trainer = _trainer(theory, flow, settings, ensemble)
+        if trainer.batch != settings.train.batch:
+            job.say(f"a batch of {settings.train.batch} does not fit the memory, so it is {trainer.batch}")
+            asked_batch = asked_batch or settings.train.batch
+            settings = settings.replace(train=settings.train.model_copy(update={"batch": trainer.batch}))
         if saved:
             trainer.restore(saved.group("trainer"))
 
     def save(audited: dict[str, np.ndarray]) -> None:
         if checkpoint and job.leader:
             attrs = describe(theory, settings) | provenance() | {"training_seconds": clock.seconds}
+            attrs["asked_batch"] = asked_batch
             arrays = grouped("weights", get_arrays(flow)) | grouped("trainer", trainer.export() if trainer else {})
             save_record(checkpoint, "checkpoint", Record(attrs, arrays | grouped("audit", audited)))
-
-    def pause(export: Callable[[], dict[str, np.ndarray]]) -> None:
-        due, stop = clock.poll()
-        if due:
-            save(export())
-        if stop:
-            raise Interrupted("stopped while auditing the flow")
 
     if trainer:
         _train(trainer, clock, job, partial(save, {}))
     trained, history, steps = (trainer.model, trainer.history, trainer.steps) if trainer else (flow, {}, 0)
-    job.say("auditing the flow against HMC")
-    audited = audit(theory, trained, free, settings.seed, saved.group("audit") if saved else {}, pause)
+    history = parent.history if parent is not None and as_it_is else history
+    job.say("auditing the flow with reference chains")
+    begun = saved.group("audit") if saved else {}
+    audited = run_audit(theory, trained, explore(theory, free), settings.seed, clock, begun, save)
     resolved = settings.replace(train=settings.train.filled({"steps": steps}))
-    return Model(theory, trained, resolved, free, audited, history, clock.seconds)
+    return Model(theory, trained, resolved, free, audited, history, clock.seconds, asked_batch)
 
 
 def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None]) -> None:

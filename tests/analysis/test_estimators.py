@@ -24,6 +24,40 @@ def test_errors_and_times_cover_the_truth(tau, shape):
     assert 0.5 < np.std([e.tau_int for e in found]) / np.mean([e.tau_int_error for e in found]) < 1.4
 
 
+@pytest.mark.parametrize(
+    "recursion",
+    [[1, 0.3], [1, 0.49], [1, 0.9], [1, 0, 0.8], [1, 0, -0.8], [1, -1.6, 0.9], [1, 0, 0, 0, 0, -0.7], [1, 0.1, -0.72]],
+)
+def test_errors_cover_the_truth_for_anticorrelated_and_oscillating_series(recursion):
+    """The mean of a long filtered noise has the error 1/(√N Σ coefficients)."""
+    rows = lfilter([1], recursion, np.random.default_rng(1).normal(size=(150, 10_500)))[:, 500:]
+    found = [estimate_series(row) for row in rows]
+    ratios = np.array([e.error for e in found]) * 100 * sum(recursion)
+    assert np.median(ratios) == pytest.approx(1, abs=0.08)
+    assert np.quantile(ratios, 0.02) > 0.7
+
+
+def test_a_series_is_read_as_people_hold_it():
+    import pandas as pd
+    import xarray as xr
+
+    x = ar1(20.0, (4, 3000))
+    labelled = xr.DataArray(x, dims=("chain", "draw"))
+    several = [x.tolist(), x[..., None], labelled.T, labelled.to_series(), labelled.T.to_series().to_frame()]
+    assert [estimate_series(form) for form in several] == [estimate_series(x)] * len(several)
+    assert estimate_series(x.T, axis=0) == estimate_series(pd.DataFrame(x.T), axis=0) == estimate_series(x)
+    one = [x[0][:, None], pd.Series(x[0]), pd.DataFrame({"a": x[0]}), xr.DataArray(x[0], dims="time")]
+    assert [estimate_series(form) for form in one] == [estimate_series(x[0])] * len(one)
+    spoilt = np.ma.masked_greater(np.where(np.arange(3000) < 100, 99, x), 50)
+    assert estimate_series(spoilt).mean == pytest.approx(x[:, 100:].mean())
+    assert estimate_series([x[0], x[1, :50]]).mean == pytest.approx(np.r_[x[0], x[1, :50]].mean())
+    for ambiguous in (x.T, ar1(20.0, (500, 100)).T, pd.DataFrame(x.T)):
+        with pytest.raises(ValueError, match="axis=0 if each column is a chain"):
+            estimate_series(ambiguous)
+    with pytest.raises(ValueError, match="complex"):
+        estimate_series(x * 1j)
+
+
 def test_many_short_chains_do_not_hide_a_slow_mode():
     rho = 0.98 ** abs(np.subtract.outer(range(100), range(100)))
     assert estimate_series(ar1(49.5, (500, 100))).error == pytest.approx(np.sqrt(rho.mean() / 500), rel=0.12)

@@ -25,6 +25,7 @@ def test_correlators_match_the_free_propagator(shape, h):
     mass = found.effective_mass
     assert np.all(abs(mass.mean[1:3] - np.arccosh(1.25)) < 4 * mass.error[1:3])
     assert mass.error[1] < 0.03
+    assert not found.tunnelling
     assert_agrees(lf.analyze(ensemble), {"xi": 2**0.5, "magnetization": h}, 0.02)
 
 
@@ -48,6 +49,15 @@ def test_reweighting_is_refused_where_the_overlap_is_small(tilted):
         lf.reweight(tilted, lam=1.3)
     with pytest.raises(ValueError, match="no coupling kappa"):
         lf.reweight(tilted, kappa=0.3)
+
+
+def test_reweighting_is_refused_where_the_weights_have_no_variance_or_hardly_one():
+    free, nearly = (lf.sample(lf.Phi4((4, 4), m2=1.0, lam=lam), fields=False, progress=False) for lam in (0.0, 1e-4))
+    with pytest.raises(ValueError, match="infinite variance"):
+        lf.reweight(free, m2=0.45)
+    with pytest.raises(ValueError, match="so heavy a tail"):
+        lf.reweight(nearly, m2=0.45)
+    assert_agrees(lf.reweight(free, m2=0.8), {"chi": 1 / 1.6, "binder": 0.0}, 0.2)
 
 
 def test_own_observables_get_errors_in_one_call(ensemble, analysis):

@@ -118,6 +118,13 @@ def test_results_behave_like_mappings_and_numbers(analysis, model):
         analysis["susceptibility"]
     e = lf.Estimate(10.591, 0.052)
     assert (float(e), f"{e:.2f}", f"{e:>12}") == (10.591, "10.59 ± 0.05", "  10.591(52)")
+    large = lf.Estimate(1234.56, 0.5)
+    assert (f"{large:.3}", f"{large:+,.1f}", f"{large:.1E}") == (
+        "1.23e+03 ± 0.5",
+        "+1,234.6 ± 0.5",
+        "1.2E+03 ± 5.0E-01",
+    )
+    assert (f"{e:12}", f"{e:*<12}") == ("  10.591(52)", "10.591(52)**")
     assert len(lf.plots.training_curve(model).lines[0].get_ydata()) == 200
     with pytest.raises(TypeError, match="not a Model"):
         lf.analyze(model)

@@ -141,6 +141,23 @@ def test_table_inverse(name, dtype):
 
 
 @pytest.mark.parametrize("inverse", [False, True])
+def test_a_steep_sinh_is_right_where_its_two_terms_cancel(inverse):
+    rng = np.random.default_rng(0)
+    (mu, nu), delta = rng.uniform(11, 13, (2, 200)), rng.choice([0.5, 1.0, 2.0], 200)
+    x = -delta * np.exp(-nu) * (1 + rng.choice([-1, 0, 1], 200) * 10 ** rng.uniform(-8, 0, 200))
+    parameters = (-delta, -nu, -mu) if inverse else (delta, mu, nu)
+    points = np.stack([x, 0 * x, 1 + 0 * x, *parameters], 1).astype(np.float32)
+    truth, jacobian = exact_at("sinh", inverse, points)
+    assert_right(apply("sinh", inverse, points.T).T, truth, np.abs(jacobian * points[:, None]).sum(2), points)
+
+
+def test_a_sinh_whose_exponents_cancel_does_not_overflow():
+    points = np.array([[x, 0, 1, 1, mu, -mu] for x in (-1e30, 80, 100) for mu in (-12, 12)], np.float32)
+    truth, jacobian = exact_at("sinh", False, points)
+    assert_right(apply("sinh", False, points.T).T, truth, np.abs(jacobian * points[:, None]).sum(2), points)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_gradients(name, inverse, dtype):
     """Right in relative terms at the centre, at the identity and in the tails; finite on every row of the table."""

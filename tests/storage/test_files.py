@@ -1,7 +1,7 @@
 import errno
-import io
 import json
 import shutil
+import tempfile
 
 import h5py
 import numpy as np
@@ -37,7 +37,7 @@ def test_a_record_comes_back_as_it_was(tmp_path_factory, content, words, seed):
 def test_segments_join_into_the_series_that_they_were_cut_from(chains, cuts):
     whole = np.random.default_rng(0).normal(size=(chains, 30))
     parts = [{"observables/x": x, "diagnostics/accepted": x > 0} for x in np.split(whole, sorted(cuts), axis=1)]
-    stream = io.BytesIO()
+    stream = tempfile.TemporaryFile()  # noqa: SIM115
     with create(stream, "ensemble") as file:
         join(file, [Record({}, part) for part in parts])
     np.testing.assert_array_equal(Reader(stream, "ensemble").read("observables/x"), whole)

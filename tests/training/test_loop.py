@@ -6,6 +6,7 @@ from jax.tree_util import Partial
 
 from lattice_flows.training import fit, forward_kl, reverse_kl
 from lattice_flows.training.loop import Trainer
+from lattice_flows.training.soap import refresh_bases, scale_by_soap
 from support import Gaussian
 
 START = Gaussian((3,), 1.0)
@@ -84,6 +85,13 @@ def test_a_step_with_a_nonfinite_gradient_is_skipped():
         return total * jnp.where(jax.random.uniform(jax.random.fold_in(key, 1)) < 0.1, jnp.nan, 1), each
 
     np.testing.assert_allclose(moments(finished(trainer(Partial(sometimes_nan))).model), [0.7, 0.4], atol=1e-3)
+
+
+def test_a_failure_to_find_eigenvectors_is_no_divergence(monkeypatch):
+    gradient = [jnp.arange(6.0).reshape(2, 3)]
+    _, state = scale_by_soap().update(gradient, scale_by_soap().init(gradient))
+    monkeypatch.setattr("jax.lax.linalg.eigh", lambda matrix, **_: (jnp.nan * matrix, None))
+    np.testing.assert_allclose(*(scale_by_soap().update(gradient, s)[0] for s in (refresh_bases(state), state)))
 
 
 def test_a_diverged_training_goes_back_to_sound_weights():

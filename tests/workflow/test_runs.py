@@ -159,6 +159,8 @@ def test_merge_keeps_every_draw_and_refuses_what_does_not_belong(finished, ensem
     merged = lf.merge([finished, ensemble, hmc], tmp_path / "all.h5")
     assert (merged.trusted, merged.diagnostics["algorithm"]) == (True, "flow+hmc")
     assert_agrees(merged, EXACT, 0.005)
+    assert merged.diagnostics["hmc_acceptance"] == lf.analyze(hmc).diagnostics["hmc_acceptance"]
+    assert merged.diagnostics["acceptance"] == pytest.approx(lf.analyze(ensemble).diagnostics["acceptance"], abs=0.002)
     parts = np.concatenate([e.observables["phi2"].ravel() for e in (lf.load_ensemble(finished), ensemble, hmc)])
     phi2 = lf.load_ensemble(tmp_path / "all.h5").observables["phi2"]
     np.testing.assert_array_equal(phi2[~np.isnan(phi2)], parts)
@@ -183,7 +185,7 @@ def test_a_scan_starts_each_point_from_its_neighbour_and_resumes(tmp_path):
     written = (first / "ensemble.h5").stat().st_mtime_ns
     lf.scan(*words, out=tmp_path, progress=False)
     assert (first / "ensemble.h5").stat().st_mtime_ns == written
-    assert lf.info(second).facts["train"]["start_from"] == str(first / "model.h5")
+    assert lf.info(second).facts["train"]["start_from"] == first.name
     assert lf.info(second).facts["seed"] != lf.info(first).facts["seed"]
     row = lf.load_scan(tmp_path).rows[1]
     assert_agrees({name: lf.Estimate(row[name], row[f"{name}_error"]) for name in EXACT}, EXACT, 0.01)

@@ -1,0 +1,127 @@
+"""The wells of a theory, and what it takes to cross between them."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from lattice_flows.theory.base import Theory
+from lattice_flows.theory.gaussian import FreeField, fit_free_field
+from lattice_flows.theory.lattice import Shape
+from lattice_flows.theory.local import LocalAction, fit_local_action, of_phi4
+from lattice_flows.theory.phi4 import Phi4
+
+_MAX_WELLS = 8  # the lowest ones; 32 chains can start a few times from each
+_OUT_OF_REACH = 30  # a site whose potential lies this far above the lowest is never seen
+
+
+class Wells(NamedTuple):
+    """The Gaussian nearest to each of several wells: its mean, and the log of each real Fourier mode's width."""
+
+    means: Float[Any, " well"]
+    log_widths: Float[Any, "well *momentum"]
+    log_volumes: Float[Any, " well"]  # Σ log width, over all modes
+
+    @classmethod
+    def of(cls, fits: list[FreeField]) -> Wells:
+        log_widths = np.log([fit.spectrum for fit in fits]) / 2
+        halves = log_widths[..., : log_widths.shape[-1] // 2 + 1]
+        return cls(np.array([fit.mean for fit in fits]), halves, log_widths.reshape(len(fits), -1).sum(1))
+
+    def nearest(self, phi: Float[Any, "batch *lattice"]) -> Int[Any, " batch"]:
+        return abs(phi.reshape(len(phi), -1).mean(1)[:, None] - self.means).argmin(1)
+
+    def carry(self, phi: Float[Any, "batch *lattice"], steps: Int[Any, " batch"]) -> tuple[Any, Any]:
+        """Move each field `steps` wells on from its nearest, cyclically, and stretch its fluctuations to fit there.
+
+        Return the fields and the map's log-determinant, which is −inf where the opposite step would not lead back.
+        """
+        xp, axes, source = phi.__array_namespace__(), tuple(range(1, phi.ndim)), self.nearest(phi)
+        goal = (source + steps) % len(self.means)
+        old_mean, new_mean = (self.means[well].reshape(-1, *[1] * len(axes)) for well in (source, goal))
+        modes = xp.fft.rfftn(phi - old_mean, axes=axes) * xp.exp(self.log_widths[goal] - self.log_widths[source])
+        moved = new_mean + xp.fft.irfftn(modes, phi.shape[1:], axes)
+        return moved, xp.where(self.nearest(moved) == goal, self.log_volumes[goal] - self.log_volumes[source], -np.inf)
+
+
+class Terrain(NamedTuple):
+    """What the moves across barriers need, as a pytree."""
+
+    local: LocalAction
+    centres: Float[Any, " centre"]  # of reflections that exchange two wells
+    wells: Wells | None  # None where there is one well, or φ → −φ leads from one to the other
+    faithful: Any  # whether `local` matches the action, so that all sites can move at once
+
+
+class Landscape(NamedTuple):
+    """A theory's terrain, the Gaussian nearest to each well, and the best of those."""
+
+    terrain: Terrain
+    fits: list[FreeField]
+    free: FreeField
+
+    def starts(self, chains: int) -> Int[np.ndarray, " chain"]:
+        """Return how each chain starts: in one of the wells, or with the last two numbers, disordered or ordered."""
+        return np.arange(chains) % (len(self.fits) + 2)
+
+    def starting_fields(self, rng: np.random.Generator, chains: int) -> Float[np.ndarray, "chain *lattice"]:
+        def field(start: int) -> np.ndarray:
+            noise = rng.normal(size=(1, *self.free.shape))
+            if start < len(self.fits):
+                return self.fits[start].colour(noise)
+            if start == len(self.fits):  # every site in a well of its own choice
+                return np.choose(rng.integers(len(self.fits), size=noise.shape), [f.colour(noise) for f in self.fits])
+            return np.copysign(self.free.colour(noise), self.free.mean)
+
+        return np.concatenate([field(start) for start in self.starts(chains)])
+
+
+def explore(theory: Theory, free: FreeField | None = None) -> Landscape:
+    """Find a theory's wells. `free` spares the fit of its nearest free field, if that is known."""
+    free = free or fit_free_field(theory)
+    mirrored = [free, replace(free, mean=-free.mean)]
+    if isinstance(theory, Phi4):
+        return Landscape(Terrain(of_phi4(theory), np.zeros(1), None, np.array(True)), mirrored, free)
+
+    action = theory.host_action()
+    levels, span = _minima(action, theory.shape)
+    local = fit_local_action(theory, levels[0], span)
+    midpoints = [(a + b) / 2 for a, b in itertools.combinations(levels, 2)]
+    centres = np.unique(np.round(np.array([0.0, *midpoints]) / free.rms, 2)) * free.rms
+    if len(levels) == 1 or (len(levels) == 2 and theory.symmetric):
+        fits, wells = mirrored if theory.symmetric else [free], None
+    else:
+        fits = [fit_free_field(theory, level) for level in levels]
+        wells = Wells.of(fits)
+    landscape = Landscape(Terrain(local, centres, wells, np.array(False)), fits, free)
+    phi = landscape.starting_fields(np.random.default_rng(0), len(fits) + 2)
+    with np.errstate(all="ignore"):
+        faithful = np.ptp(action(phi) - local.action(phi)) < 1
+    return landscape._replace(terrain=landscape.terrain._replace(faithful=np.array(faithful)))
+
+
+def _minima(action: Callable[[np.ndarray], np.ndarray], shape: Shape) -> tuple[list[float], tuple[float, float]]:
+    """Return the minima of the action among uniform fields, lowest first, and the span of values that a site takes."""
+
+    def potential(levels: np.ndarray) -> np.ndarray:
+        values = np.concatenate([action(np.full((1, *shape), level)) for level in levels]) / np.prod(shape)
+        return np.where(np.isfinite(values), values, np.inf)
+
+    sizes = np.geomspace(1e-4, 1e4, 400)
+    coarse = np.concatenate([-sizes[::-1], sizes])
+    values = potential(coarse)
+    if not np.isfinite(values).any():
+        raise ValueError("the action is not finite for any uniform field")
+    lower_than_both = np.r_[False, (values[1:-1] < values[:-2]) & (values[1:-1] < values[2:]), False]
+    # A narrow well may lie between two points of the grid, and be far deeper than they show.
+    within = np.flatnonzero((values < values.min() + _OUT_OF_REACH) | lower_than_both)
+    low, high = coarse.take([within[0] - 1, within[-1] + 1], mode="clip")
+    fine = np.linspace(low, high, 1001)
+    values = np.r_[np.inf, potential(fine), np.inf]
+    minima = np.flatnonzero((values[1:-1] < values[:-2]) & (values[1:-1] <= values[2:]))
+    lowest = minima[np.argsort(values[minima + 1], kind="stable")][:_MAX_WELLS]
+    finite = fine[np.isfinite(values[1:-1])]
+    return fine[lowest].tolist(), (float(finite[0]), float(finite[-1]))

@@ -1,0 +1,145 @@
+"""An action as links and a potential, which is what moves of single sites and of clusters need:
+
+    S ≈ Σ_x U_x(φ(x)) + Σ_x Σ_links ½ J_x (φ(x + offset) − φ(x))²
+
+φ⁴ theory has this form exactly. For any other action, J and U are fitted to its derivatives, and a move that is
+built on the fit is accepted or rejected with the true action.
+
+Reflecting a set of sites about a centre c, φ → 2c − φ, changes no link inside the set. So it costs the change of U
+on each of its sites, and 2 J (φ(x) − c)(φ(y) − c) on each link that leaves it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from numpy.polynomial import chebyshev, polynomial
+
+from lattice_flows.theory.base import Theory
+from lattice_flows.theory.lattice import Shape, batch_last, offsets_by_distance, shortest, site_sum
+from lattice_flows.theory.phi4 import Phi4
+
+Offset = tuple[int, ...]
+Fields = Float[Any, "*lattice batch"]
+_LINK_RANGE = 2  # as far as improved actions reach
+_MAX_DEGREE = 24  # enough for the few periods of a cosine that a field explores
+_NEGLIGIBLE = 1e-6  # above the error of the finite differences
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LocalAction:
+    """The arrays end in axes that broadcast against fields laid out as (*lattice, batch), in NumPy or in JAX."""
+
+    couplings: Float[Any, "link *lattice 1"]  # J
+    coefficients: Float[Any, "power *lattice 1"]  # of U, in rising powers of φ
+    offsets: tuple[Offset, ...] = field(metadata={"static": True})
+    fitted: bool = field(default=False, metadata={"static": True})
+
+    def potential(self, f: Fields) -> Fields:
+        """Return U at every site."""
+        total = 0 * f
+        for power in reversed(range(len(self.coefficients))):
+            total = total * f + self.coefficients[power]
+        return total
+
+    def action(self, phi: Float[Any, "batch *lattice"]) -> Float[Any, " batch"]:
+        f = batch_last(phi)
+        links = sum(self.couplings[k] / 2 * (ahead(f, offset) - f) ** 2 for k, offset in enumerate(self.offsets))
+        return site_sum(links + self.potential(f))
+
+    def link_costs(self, f: Fields, centre: Any) -> list[Fields]:
+        """Return, for each offset, what the link from x to x + offset costs if just one of its ends is reflected."""
+        return [2 * self.couplings[k] * (f - centre) * (ahead(f, o) - centre) for k, o in enumerate(self.offsets)]
+
+    def potential_costs(self, f: Fields, centre: Any) -> Fields:
+        """Return the change of U at each site if it is reflected."""
+        return self.potential(2 * centre - f) - self.potential(f)
+
+    def site_costs(self, f: Fields, centre: Any) -> Fields:
+        """Return the change of S if one site alone is reflected, for each site."""
+        links = zip(self.link_costs(f, centre), self.offsets, strict=True)
+        return sum((cost + behind(cost, offset) for cost, offset in links), self.potential_costs(f, centre))
+
+
+def ahead(f: Fields, offset: Offset) -> Fields:
+    """Return f(x + offset) at every x."""
+    axes = tuple(axis for axis, step in enumerate(offset) if step)
+    return f.__array_namespace__().roll(f, tuple(-offset[axis] for axis in axes), axis=axes)
+
+
+def behind(f: Fields, offset: Offset) -> Fields:
+    """Return f(x − offset) at every x."""
+    return ahead(f, tuple(-step for step in offset))
+
+
+def of_phi4(theory: Phi4) -> LocalAction:
+    c, ones = theory.coefficients, (1,) * (len(theory.shape) + 1)
+    units = np.eye(len(theory.shape), dtype=int)[np.array(theory.shape) > 1]
+    return LocalAction(
+        np.full((len(units), *ones), 2 * c.kinetic),
+        np.reshape([0, -c.field, c.quadratic, 0, c.quartic], (-1, *ones)).astype(float),
+        tuple(map(tuple, units.tolist())),
+    )
+
+
+def fit_local_action(theory: Theory, level: float, span: tuple[float, float]) -> LocalAction:
+    """Fit J near the uniform field `level`, and U over the `span` of values that the field takes."""
+    compiled = jax.jit(jax.grad(lambda phi: theory.action(phi[None])[0]))
+    gradient = jax.enable_x64(True)(lambda phi: np.asarray(compiled(phi)))
+    with np.errstate(all="ignore"):
+        offsets, couplings = _fit_links(gradient, theory.shape, level, span[1] - span[0])
+        return LocalAction(_compact(couplings), _compact(_fit_potential(gradient, theory.shape, span)), offsets, True)
+
+
+def _fit_links(gradient: Callable, shape: Shape, level: float, size: float) -> tuple[tuple[Offset, ...], np.ndarray]:
+    """J is −∂²S/∂φ(x)∂φ(y). Each site's row of that matrix follows from how its force answers a few random pushes."""
+    rng = np.random.default_rng(0)
+    around, step = level + 1e-2 * size * rng.normal(size=shape), 1e-5 * size
+
+    def response(push: np.ndarray) -> np.ndarray:
+        change = (gradient(around + step * push) - gradient(around - step * push)) / (2 * step)
+        return np.where(np.isfinite(change), change, 0)
+
+    # A site in the middle is the least likely to have lost links to a boundary.
+    middle, nearby = np.array(shape) // 2, offsets_by_distance(shape)
+    nearby = nearby[(nearby**2).sum(1) <= _LINK_RANGE**2]
+    alone = np.zeros(shape)
+    alone[*middle] = 1
+    row = abs(response(alone)[*((middle + nearby) % shape).T])
+    linked = nearby[(row > _NEGLIGIBLE * row.max()) | ((nearby**2).sum(1) <= 1)]
+    offsets, opposites = (list(map(tuple, found.tolist())) for found in (linked, shortest(-linked, shape)))
+
+    pushes = rng.normal(size=(*shape, 2 * len(offsets) + 4))
+    responses = np.stack([response(push) for push in np.moveaxis(pushes, -1, 0)], -1)
+    felt = np.stack([pushes, *(ahead(pushes, offset) for offset in offsets[1:])], -2)
+    rows = np.linalg.solve(felt @ felt.mT, felt @ responses[..., None])[..., 0]
+    # Each pair of sites gets one link. Across half a side, an offset is its own opposite, and two links share it.
+    kept = [k for k in range(1, len(offsets)) if offsets[k] >= opposites[k]]
+    couplings = [-rows[..., k] / (1 + (offsets[k] == opposites[k])) for k in kept]
+    return tuple(offsets[k] for k in kept), np.reshape(couplings, (len(kept), *shape))
+
+
+def _fit_potential(gradient: Callable, shape: Shape, span: tuple[float, float]) -> np.ndarray:
+    """The links exert no force on a uniform field, so there ∂S/∂φ(x) is U′. Fit the lowest polynomial that gives it."""
+    reach = max(map(abs, span))
+    nodes = np.mean(span) + chebyshev.chebpts1(2 * _MAX_DEGREE) * (span[1] - span[0]) / 2
+    forces = np.array([gradient(np.full(shape, value)).ravel() for value in nodes])
+    forces = np.where(np.isfinite(forces), forces, 0)
+    for degree in range(2, _MAX_DEGREE + 1):
+        powers = polynomial.polyvander(nodes / reach, degree - 1)
+        slopes = np.linalg.pinv(powers) @ forces
+        if abs(powers @ slopes - forces).max() <= _NEGLIGIBLE * abs(forces).max():
+            break
+    coefficients = polynomial.polyint(slopes, scl=reach) / reach ** np.arange(degree + 1)[:, None]
+    return coefficients.reshape(-1, *shape)
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    """Add the batch's axis to an array of (term, *lattice), and keep one site if all are alike."""
+    first = values[:, *[slice(1)] * (values.ndim - 1)]
+    alike = np.allclose(values, first, _NEGLIGIBLE, _NEGLIGIBLE**2 * abs(values).max(initial=0))
+    return (first if alike else values)[..., None]
