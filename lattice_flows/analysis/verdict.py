@@ -74,10 +74,10 @@ def barrier_problems(
         yield f"the audit's reference chains find other values of {', '.join(checks.unlike_reference)}; {better}"
     if checks.not_stationary:
         yield f"an exact update of the stored fields moves {', '.join(checks.not_stationary)}; {better}"
-    if not audit.crosses_barriers:
-        if ensemble.is_custom or observables["binder"].mean > _ORDERED:
-            yield "this file of format 1 was not audited across barriers, which its theory may have; sample again"
-    elif (ensemble.flow_alone or ensemble.chains < _EVERY_START) and audit.remembers_start:
+    unchecked = not audit.crosses_barriers or ensemble.attrs.get("plain_hmc_draws")
+    if unchecked and (ensemble.is_custom or observables["binder"].mean > _ORDERED):
+        yield "draws of format 1 were not audited across barriers, which this theory may have; sample in a new folder"
+    if audit.crosses_barriers and (ensemble.flow_alone or ensemble.chains < _EVERY_START) and audit.remembers_start:
         yield f"reference chains from different wells did not meet, so the wells' weights are unknown; {better}"
 
 

@@ -42,8 +42,8 @@ def holds_user_code(tree: Any) -> bool:
     origins = []
 
     def note(node: Any) -> bool:
-        if isinstance(node, Partial | nnx.Module):
-            origins.append(getattr(node.func if isinstance(node, Partial) else type(node), "__module__", ""))
+        if callable(node) or isinstance(node, nnx.Module):
+            origins.append(getattr(node.func if isinstance(node, Partial) else node, "__module__", ""))
         return False
 
     jax.tree.flatten(tree, is_leaf=note)

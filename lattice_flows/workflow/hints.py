@@ -43,7 +43,8 @@ def slip_for(word: str, choices: Sequence[str]) -> str | None:
 def keys_meant(key: str, keys: Sequence[str]) -> list[str]:
     """Return the dotted keys that an unknown one may stand for: in another section, by another name, or mistyped."""
     section, _, name = key.rpartition(".")
-    if name in _KEY_OF:
+    name = "draws" if key == "sample.steps" else name.removesuffix("_size")
+    if name in _KEY_OF and _KEY_OF[name].startswith(section):
         return [_KEY_OF[name]]
     # One letter more or less makes another quantity of a short name: m is not m2, and beta is not batch.
     names = [known.rpartition(".")[2] for known in keys]

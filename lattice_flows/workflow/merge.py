@@ -39,6 +39,7 @@ def merge(sources: Sequence[Source], out: str | Path) -> Analysis:
             "seeds": [seed for seeds in each("seeds") for seed in seeds],
             "sources": [source for ensemble in ensembles for source in _sources(ensemble)],
             "training_seconds": sum(trainings.values()),
+            "plain_hmc_draws": max(ensemble.attrs.get("plain_hmc_draws", 0) for ensemble in ensembles),
             "next_draw": max(each("next_draw")),
         }
 

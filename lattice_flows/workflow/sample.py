@@ -65,7 +65,7 @@ def sample_into(
     sample = _resolved(theory, model, audit, settings.sample)
     assert sample.chains and sample.batch and sample.thin and sample.thermalization is not None
     thermalization = max(sample.thermalization, 1)  # the first draw gives a chain its start
-    first, seconds, saved = resumed or (-thermalization, 0.0, None)
+    first, seconds, saved, plain_draws = resumed or (-thermalization, 0.0, None, 0)
     stop = max(-(-sample.draws // sample.chains), first)
     new_draws = (stop - max(first, 0)) * sample.chains
     defaults.check_resources(theory, settings.replace(sample=sample), folder, new_draws=new_draws)
@@ -88,7 +88,7 @@ def sample_into(
     settings = settings.replace(sample=sample.model_copy(update={"batch": sampler.batch}))
     attrs = describe(theory, settings) | provenance()
     attrs |= {"algorithm": sample.algorithm, "thin": sample.thin, "seeds": [settings.seed], "model": fingerprint}
-    attrs |= {"training_seconds": model.training_seconds if model else 0.0}
+    attrs |= {"training_seconds": model.training_seconds if model else 0.0, "plain_hmc_draws": plain_draws}
     curves, state, clock = model.curves() if model else {}, sampler.restore(saved), Clock(job, seconds)
 
     def beside_draws(last: Block) -> Record:
@@ -127,8 +127,8 @@ def sample_into(
     return analysis
 
 
-def _resume_point(path: Path, fingerprint: str) -> tuple[int, float, dict[str, np.ndarray]]:
-    """Return the next draw, the seconds spent and the chains' state."""
+def _resume_point(path: Path, fingerprint: str) -> tuple[int, float, dict[str, np.ndarray], int]:
+    """Return the next draw, the seconds spent, the chains' state, and the draws that format 1 made with plain HMC."""
     with Reader(path, "ensemble") as last:
         if last.attrs["model"] != fingerprint:
             raise ValueError(f"{path} was drawn with another model than the folder now holds; use a new folder")
@@ -136,4 +136,6 @@ def _resume_point(path: Path, fingerprint: str) -> tuple[int, float, dict[str, n
             raise ValueError(
                 f"{path} has your own observable {own.pop()!r}, so it cannot be extended; use a new folder"
             )
-        return last.attrs["next_draw"], last.attrs["sampling_seconds"], last.group("state")
+        first, alone = last.attrs["next_draw"], last.attrs["algorithm"] == "flow"
+        plain_draws = last.attrs.get("plain_hmc_draws", 0 if alone else max(first, 0))
+        return first, last.attrs["sampling_seconds"], last.group("state"), plain_draws

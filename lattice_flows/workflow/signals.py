@@ -11,6 +11,7 @@ from lattice_flows.workflow.ranks import Ranks
 
 _GRACE_SECONDS, _POLL_SECONDS = 7, 0.2
 _STOP, _FAILURE, _ENDING = "stop", "failure", "ending"
+"""The notes: that a rank was told to stop, why one failed, and why rank 0 stopped early, or nothing if it finished."""
 
 
 def supervised[T](work: Callable[[], T], job: Job, ranks: Ranks) -> T:
@@ -37,7 +38,7 @@ def supervised[T](work: Callable[[], T], job: Job, ranks: Ranks) -> T:
         return outcome.result()
     if _FAILURE in notes:
         raise OSError(notes[_FAILURE])
-    if notes[_ENDING].startswith("stopped"):
+    if notes[_ENDING]:
         raise Interrupted(notes[_ENDING])
     return outcome.result() if ranks.rank == 0 else None  # type: ignore[return-value]
 
@@ -56,7 +57,7 @@ def _watch(outcome: Future, job: Job, ranks: Ranks) -> dict[str, str]:
         if outcome.done() and (error := _failure(outcome)):
             ranks.post(_FAILURE, f"rank {ranks.rank} failed: {str(error).partition('\n')[0] or type(error).__name__}")
         elif outcome.done() and ranks.rank == 0:
-            ranks.post(_ENDING, str(outcome.exception() or "finished"))
+            ranks.post(_ENDING, str(outcome.exception() or ""))
         elif time.monotonic() > deadline and ranks.rank == 0:
             ranks.post(_ENDING, "stopped while busy, with all work up to the last checkpoint kept")
     return notes

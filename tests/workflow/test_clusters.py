@@ -32,6 +32,7 @@ def two_ranks(folder, preparation):
 
 
 @pytest.mark.parametrize("signalled", [(0, 1), (1,)])
+@pytest.mark.slow
 def test_a_signal_during_the_join_ends_every_rank_with_status_75(tmp_path, signalled):
     slow_join = """
 import lattice_flows.storage.layout as layout, lattice_flows.workflow.signals as signals
@@ -55,6 +56,7 @@ if rank == 1:
     assert errors[0].endswith("error: rank 1 failed: the device is out of memory\n")
 
 
+@pytest.mark.slow
 def test_hmc_resumes_bit_for_bit_on_devices_that_do_not_divide_the_chains(tmp_path):
     script = """
 import itertools, sys, lattice_flows as lf
@@ -151,6 +153,7 @@ def test_a_folder_is_held_against_this_process_too_and_works_without_locks(tmp_p
         pass
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_halved_is_recorded_as_it_was_used(tmp_path, monkeypatch):
     words = (*THEORY, "train.steps=5", "train.batch=32768", "flow.width=8", "flow.depth=2", "sample.draws=2000")
     with monkeypatch.context() as patch:

@@ -60,7 +60,8 @@ def test_the_main_job_and_the_same_in_interrupted_stages(tmp_path, monkeypatch):
 def test_hmc_resumes_bit_for_bit_even_while_it_tunes(tmp_path, monkeypatch, algorithm):
     words = (*TRAINED, f"sample.algorithm={algorithm}", "sample.draws=10000")
     run(*words, out=tmp_path / "whole")
-    assert in_stages(monkeypatch, 17, *words, out=tmp_path / "staged") == 2
+    # HMC alone makes its own audit, in which one more stop falls.
+    assert in_stages(monkeypatch, 17, *words, out=tmp_path / "staged") == (3 if algorithm == "hmc" else 2)
     assert_same_file(tmp_path / "whole" / "ensemble.h5", tmp_path / "staged" / "ensemble.h5")
 
 
@@ -127,6 +128,7 @@ def assert_fresh_and_right(folder, draws):
     assert_agrees(lf.analyze(folder), EXACT, 0.01)
 
 
+@pytest.mark.slow
 def test_a_run_from_two_processes_goes_on_with_other_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

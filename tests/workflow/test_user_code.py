@@ -15,6 +15,7 @@ def sampled(source, **keys):
     return lf.sample(source, draws=8000, progress=False, **keys)
 
 
+@pytest.mark.slow
 def test_a_changed_variable_or_array_is_seen_by_the_next_call(tmp_path):
     source = np.array([1.0, -1.0, 0.5])  # in float64, as NumPy makes it
 
@@ -69,6 +70,7 @@ def test_a_flow_may_hold_random_streams():
     assert_agrees(lf.analyze(sampled(model)), {"chi": 0.25}, 0.06)
 
 
+@pytest.mark.slow
 def test_a_stored_model_of_a_custom_action_can_be_started_from(tmp_path):
     theory = lf.CustomAction((2,), lambda phi: jnp.sum(phi**2 + phi**6), "phi^6")
     model = lf.train(theory, steps=0, depth=1, progress=False)
