@@ -80,7 +80,18 @@ def truth(theory, seed):
     phi2 = found["phi2"][0]
     terms = (abs(1 - 2 * lam) + 2 * len(shape) * kappa + lam * phi2) * phi2
     found["action_density"][1] = math.hypot(found["action_density"][1], 1e-7 * terms)
-    return found
+    return found | ({"log_z": (ring_log_z(theory, phi2), 0.0)} if len(shape) == 1 else {})
+
+
+def ring_log_z(theory, phi2):
+    """In one dimension, the transfer matrix gives log Z exactly."""
+    (sites,), kappa, lam = theory["shape"], theory["kappa"], theory["lam"]
+    reach = min(8 * phi2**0.5, phi2**0.5 + 3 * lam**-0.25)
+    x, step = np.linspace(-reach, reach, 1501, retstep=True)
+    half = ((1 - 2 * lam) * x**2 + lam * x**4 - theory.get("h", 0) * x) / 2
+    exponent = 2 * kappa * np.outer(x, x) - half[:, None] - half
+    values = np.linalg.eigvalsh(step * np.exp(exponent - exponent.max()))
+    return sites * (exponent.max() + np.log(values[-1])) + np.log(((values / values[-1]) ** sites).sum())
 
 
 def compare(theory, seed, algorithm):
@@ -164,7 +175,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--theories", type=int, default=150)
-    parser.add_argument("--per-lattice", type=int, default=6)
+    parser.add_argument("--per-lattice", type=int, default=8)
     parser.add_argument("--algorithm", default="auto", help="hmc trains nothing, and is far quicker")
     parser.add_argument("--out", type=Path, default=Path("runs/hunt"), help="keeps each theory's result")
     args = parser.parse_args()
