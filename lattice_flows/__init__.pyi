@@ -2,8 +2,8 @@ from .analysis import plots as plots
 from .analysis.correlators import correlators as correlators
 from .analysis.estimate import Estimate as Estimate
 from .analysis.export import export as export
+from .analysis.fields import measure as measure
 from .analysis.observables import estimate as estimate
-from .analysis.observables import measure as measure
 from .analysis.report import report as report
 from .analysis.reweighting import reweight as reweight
 from .analysis.scaling import Scan as Scan

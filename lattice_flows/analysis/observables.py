@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lattice_flows.analysis.rare import Sector, Sectors
 from lattice_flows.analysis.table import Columns, Formula, Means, Result, Table, bin_size
 from lattice_flows.analysis.weights import Weights
 from lattice_flows.storage import Ensemble, load_ensemble
-from lattice_flows.storage.layout import FIELDS, LOG_WEIGHT, slabs
+from lattice_flows.storage.layout import LOG_WEIGHT, slabs
 from lattice_flows.theory import Theory
 from lattice_flows.theory.names import AUXILIARY, BUILT_IN, check_name
 
@@ -170,30 +170,3 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
         return known[formula] if isinstance(formula, str) else formula(known)
 
     return table.estimate(function)
-
-
-def measure(
-    ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., float] | None = None
-) -> Estimate:
-    """Return the mean of a function of one field, over the stored fields.
-
-    If the function returns several numbers, `combine` takes their means and returns the quantity wanted.
-    """
-    ensemble = opened(ensemble)
-    ensemble.fields(np.s_[:0])
-    shape = ensemble.shapes[FIELDS]
-
-    def columns(slab: slice) -> Columns:
-        phi = ensemble.fields(np.s_[:, slab]).astype(float)
-        marker = phi.reshape(*phi.shape[:2], -1)[..., 0]
-        found = np.array([np.ravel(observable(field)) for field in phi[np.isfinite(marker)]], float)
-        if combine is None and found.shape[1] != 1:
-            raise ValueError(f"the observable returns {found.shape[1]} numbers; return one, or pass `combine`")
-        values = np.full((*marker.shape, found.shape[1]), np.nan)
-        values[np.isfinite(marker)] = found
-        if not np.isfinite(found).all():
-            raise ValueError("the observable must give one finite number for every field")
-        return {str(k): values[..., k] for k in range(found.shape[1])}
-
-    table = Table(map(columns, slabs(shape, bin_size(shape))), bin_size(shape))
-    return table.estimate(lambda means: combine(*means.values()) if combine else means["0"])

@@ -139,8 +139,8 @@ def load_scan(source: str | Path) -> Scan:
     path = Path(source).expanduser()
     path = path / TABLE if path.is_dir() else path
     with path.open(encoding="utf-8-sig", newline="") as stream:
-        rows = list(csv.DictReader(stream))
-    if not rows or not {"shape", "volume", "trusted"} <= set(rows[0]):
+        rows = list(csv.DictReader(stream, restval=""))
+    if not rows or not {"shape", "volume", "trusted"} <= set(rows[0]) or any(None in row for row in rows):
         raise ValueError(f"{path} is not the table of a scan")
 
     def parsed(column: str, text: str) -> Any:
@@ -148,7 +148,7 @@ def load_scan(source: str | Path) -> Scan:
             return text
         if column == "trusted":
             return text.lower() == "true"
-        return int(text) if text and text.isdigit() else float(text or "nan")
+        return int(text) if text.isdigit() else float(text or "nan")
 
     return Scan([{column: parsed(column, text) for column, text in row.items()} for row in rows])
 

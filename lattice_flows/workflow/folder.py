@@ -109,8 +109,8 @@ def reconcile(folder: Path, theory: Theory, settings: Settings, stored: dict[str
     new, old = flatten(without_folders({name: wanted[name] for name in stored})), flatten(without_folders(stored))
     for key, there in recorded_files(folder).items() if stored else ():
         here = wanted["train"].get(key)
-        if here and Path(here).exists() and Path(there).exists() and not Path(here).samefile(there):
-            new[f"train.{key}"], old[f"train.{key}"] = here, there
+        if here and Path(here).exists() and Path(there).exists():
+            new[f"train.{key}"], old[f"train.{key}"] = here, here if Path(here).samefile(there) else there
     differing = [
         f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
         for key in dict.fromkeys([*old, *new])

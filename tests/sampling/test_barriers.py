@@ -149,6 +149,8 @@ def test_a_sector_that_no_draw_visits_sets_the_errors(kinked):
     assert "structure_factor" in result.diagnostics["widened"]
     assert_agrees(result, {name: exact[name] for name in ("structure_factor", "chi", "phi2")}, 0.03)
     assert lf.estimate(ensemble, "structure_factor").error == result["structure_factor"].error
+    own = lf.measure(ensemble, lambda phi: abs(np.fft.fft(phi)[1]) ** 2 / 16)
+    assert own.error == pytest.approx(result["structure_factor"].error, rel=0.4)
     curve = result.correlators.momentum
     assert abs(curve.mean[1] - exact["structure_factor"]) < 4 * curve.error[1]
     assert result.correlators.tunnelling

@@ -1,0 +1,75 @@
+"""A user's function of the stored fields."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from lattice_flows.analysis.estimate import Estimate
+from lattice_flows.analysis.observables import Source, opened, rare_sectors
+from lattice_flows.analysis.rare import Sector
+from lattice_flows.analysis.table import Columns, Table, bin_size
+from lattice_flows.storage import Ensemble
+from lattice_flows.storage.layout import FIELDS, slabs
+
+_LIKENESSES = 32  # fields that stand in for each rare sector
+
+
+def measure(
+    ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., float] | None = None
+) -> Estimate:
+    """Return the mean of a function of one field, over the stored fields.
+
+    If the function returns several numbers, `combine` takes their means and returns the quantity wanted.
+    """
+    ensemble = opened(ensemble)
+    ensemble.fields(np.s_[:0])
+    shape = ensemble.shapes[FIELDS]
+
+    def values_of(fields: np.ndarray) -> np.ndarray:
+        return np.array([np.ravel(observable(field)) for field in fields], float)
+
+    def columns(slab: slice) -> Columns:
+        phi = ensemble.fields(np.s_[:, slab]).astype(float)
+        present = np.isfinite(phi.reshape(*phi.shape[:2], -1)[..., 0])
+        found = values_of(phi[present])
+        if combine is None and found.shape[1] != 1:
+            raise ValueError(f"the observable returns {found.shape[1]} numbers; return one, or pass `combine`")
+        if not np.isfinite(found).all():
+            raise ValueError("the observable must give one finite number for every field")
+        values = np.full((*present.shape, found.shape[1]), np.nan)
+        values[present] = found
+        return {str(k): values[..., k] for k in range(found.shape[1])}
+
+    with np.errstate(all="ignore"):
+        rare = [
+            sector._replace(columns={str(k): values[None] for k, values in enumerate(values_of(fields).T)})
+            for fields, sector in _likenesses(ensemble)
+        ]
+    table = Table(map(columns, slabs(shape, bin_size(shape))), bin_size(shape), rare)
+    return table.estimate(lambda means: combine(*means.values()) if combine else means["0"])
+
+
+def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
+    """Yield fields like those of each rare sector, with their shares and stays.
+
+    The audit keeps no fields. But an error needs only a rough one: a stored field with the same part turned over.
+    """
+    rng, side = np.random.default_rng(0), max(ensemble.shape)
+    stored = ensemble.fields(np.s_[:, 0]).astype(float)
+    stored = rng.choice(stored[np.isfinite(stored).reshape(len(stored), -1).all(1)], _LIKENESSES)
+    level = stored.reshape(_LIKENESSES, -1).mean(1)
+    for kind, sector in rare_sectors(ensemble).items():
+        total = sector.share.sum()
+        picked = rng.choice(sector.share.size, _LIKENESSES, p=sector.share[0] / total)
+        fields = stored.copy()
+        for field, m, goal in zip(fields, level, sector.columns["magnetization"][0, picked], strict=True):
+            if kind == "site":
+                field.flat[rng.integers(field.size)] *= -1
+            elif kind == "slab":
+                width = np.clip(round(side * abs(1 - abs(goal / m)) / 2), 1, side // 2)
+                np.moveaxis(field, np.argmax(field.shape), 0)[(rng.integers(side) + np.arange(width)) % side] *= -1
+            else:  # the whole field lies elsewhere
+                field += goal - m
+        stay = np.maximum(sector.stay[:, picked] / ensemble.attrs["thin"], 1)
+        yield fields, Sector({}, np.full((1, _LIKENESSES), total / _LIKENESSES), stay)
