@@ -22,7 +22,6 @@ from scipy import stats
 import lattice_flows as lf
 
 WRONG_SIGMAS = 4.5  # among 1,300 right values, one lies this far out once in a hundred hunts
-MAX_VOLUME = 512
 # Roughly where the critical line lies, by dimension, at these lam. In one dimension, where the field orders locally.
 LAMS = (0.001, 0.03, 0.3, 1, 3, 100)
 CRITICAL_KAPPA = {
@@ -37,23 +36,23 @@ def log_uniform(rng, low, high):
     return float(f"{np.exp(rng.uniform(np.log(low), np.log(high))):.4g}")
 
 
-def random_shape(rng, dimensions):
+def random_shape(rng, dimensions, most_sites):
     thin = dimensions > 1 and rng.random() < 0.4
     while True:
         if thin:
             shape = rng.permutation([*rng.integers(2, 5, dimensions - 1), round(log_uniform(rng, 12, 128))])
         else:
-            side = round(log_uniform(rng, 2.5, MAX_VOLUME ** (1 / dimensions)))
+            side = round(log_uniform(rng, 2.5, most_sites ** (1 / dimensions)))
             shape = side + rng.integers(-1, 2, dimensions) * (rng.random() < 0.5)
-        if shape.min() >= 2 and shape.prod() <= MAX_VOLUME:
+        if shape.min() >= 2 and shape.prod() <= most_sites:
             return shape.tolist()
 
 
-def random_groups(seed, count, per_lattice):
+def random_groups(seed, count, per_lattice, most_sites):
     """Yield lists of theories that share a lattice."""
     rng = np.random.default_rng(seed)
     for number in range(-(-count // per_lattice)):
-        shape, tilted = random_shape(rng, 1 + number % 4), number % 5 in (1, 3)
+        shape, tilted = random_shape(rng, 1 + number % 4, most_sites), number % 5 in (1, 3)
         yield [random_theory(rng, shape, tilted) for _ in range(per_lattice)]
 
 
@@ -112,7 +111,9 @@ def work(job):
     """Compare the theories of one lattice that have no result yet."""
     (first, theories, args), results = job, []
     for number, theory in enumerate(theories, first):
-        if not (path := args.out / f"{args.seed}-{args.algorithm}-{number}.json").exists():
+        if not (
+            path := args.out / f"{args.seed}-{args.algorithm}-{args.sites}-{args.per_lattice}-{number}.json"
+        ).exists():
             result = compare(theory, args.seed * 10**4 + number, args.algorithm)
             path.write_text(json.dumps(result))
             print(number, *cells(result), sep="; ", file=sys.stderr, flush=True)
@@ -176,11 +177,12 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--theories", type=int, default=150)
     parser.add_argument("--per-lattice", type=int, default=8)
+    parser.add_argument("--sites", type=int, default=128, help="at most; 512 can take ten minutes for each theory")
     parser.add_argument("--algorithm", default="auto", help="hmc trains nothing, and is far quicker")
     parser.add_argument("--out", type=Path, default=Path("runs/hunt"), help="keeps each theory's result")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    groups = random_groups(args.seed, args.theories, args.per_lattice)
+    groups = random_groups(args.seed, args.theories, args.per_lattice, args.sites)
     jobs = [(number * args.per_lattice, group, args) for number, group in enumerate(groups)]
     jobs.sort(key=lambda job: -math.prod(job[1][0]["shape"]))  # the longest first, so that the cores end together
 
