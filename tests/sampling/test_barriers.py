@@ -99,6 +99,7 @@ def test_hmc_crosses_the_barriers(name):
     assert_agrees(result, known, 0.25 if name.startswith("kinks") else 0.025)
 
 
+@pytest.mark.slow
 def test_a_chain_that_a_disordered_start_throws_far_out_comes_back():
     ensemble = lf.sample(lf.Phi4((128,), m2=-40.0, lam=0.02), chains=256, draws=256 * 30, progress=False)
     assert ensemble.read("diagnostics/accepted").any(1).all()
@@ -176,6 +177,7 @@ def test_a_stuck_run_fails_both_independent_checks():
     assert "exact update of the stored fields moves abs_magnetization" in problems
 
 
+@pytest.mark.slow
 def test_wells_between_which_no_move_leads_are_distrusted(monkeypatch):
     monkeypatch.setattr("lattice_flows.sampling.block.cross_barriers", lambda key, phi, *_: phi)
     theory = lf.CustomAction((6,), ring_action(lambda x: 4 * x**2 * (x**2 - 4) ** 2), "three deep wells")

@@ -43,7 +43,8 @@ def test_the_other_algorithms_give_them_too(model, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("shape", "architecture"), [((4, 4), "multiscale"), ((5, 5), "multiscale"), ((4, 6), "checkerboard")]
+    ("shape", "architecture"),
+    [((4, 4), "multiscale"), ((5, 5), "multiscale"), pytest.param((4, 6), "checkerboard", marks=pytest.mark.slow)],
 )
 def test_the_free_theory_gives_the_exact_log_z(shape, architecture):
     steps = 0 if architecture == "multiscale" else 300
@@ -90,6 +91,7 @@ def test_a_collapsed_flow_is_helped_by_default_and_distrusted_alone(h):
     assert_agrees(helped, exact, 0.07)
 
 
+@pytest.mark.slow
 def test_a_tiny_field_in_the_two_peaked_phase_is_learnt():
     theory, exact = two_peaks(0.01)
     result = analyzed(lf.train(theory, steps=300, progress=False))
@@ -158,6 +160,7 @@ def test_chains_on_different_devices_draw_different_streams(ensemble):
     assert abs(correlation).max() < 5 / weights.shape[1] ** 0.5
 
 
+@pytest.mark.slow
 def test_a_batch_too_large_for_the_device_is_made_smaller(monkeypatch):
     model = untrained(FREE, Gaussian((3,), 0.5))
     monkeypatch.setattr("lattice_flows.sampling.parallel.device_memory", lambda: 3_000_000)
@@ -168,6 +171,7 @@ def test_a_batch_too_large_for_the_device_is_made_smaller(monkeypatch):
         lf.sample(model, algorithm="flow", batch=32, progress=False)
 
 
+@pytest.mark.slow
 def test_a_flow_learns_from_an_ensemble_in_memory_or_in_a_file(ensemble, ensemble_file, tmp_path):
     keys = dict(steps=300, width=8, depth=2)
     model = lf.train(SMALL, ensemble=ensemble, progress=False, **keys)

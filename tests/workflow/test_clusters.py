@@ -45,6 +45,7 @@ layout.join = lambda *_: (print("joining", file=sys.stderr, flush=True), time.sl
     assert all("the same command resumes" in finish(process, 75)[1] for process in ranks)
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_others(tmp_path):
     failing = """
 import lattice_flows.workflow.job as job

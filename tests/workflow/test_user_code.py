@@ -107,6 +107,7 @@ def test_a_name_of_ours_is_refused(name, ensemble):
         (lambda phi: (jnp.roll(phi, 1, 0) - phi) ** 2, "treats the longest axes differently", True),
     ],
 )
+@pytest.mark.slow
 def test_no_correlation_length_is_given_where_it_has_no_meaning(term, reason, has_position):
     def action(phi):
         return jnp.sum(sum((jnp.roll(phi, 1, mu) - phi) ** 2 for mu in (0, 1)) + phi**2 + term(phi))
