@@ -19,9 +19,9 @@ from common import heading, row, run, timed
 
 import lattice_flows as lf
 import truth
+from lattice_flows.bijections.families import FAMILY_NAMES
 
-FAMILIES = ("rational", "sinh", "cubic", "affine", "spline", "mixture")
-COMBINATIONS = list(itertools.product(("multiscale", "checkerboard"), FAMILIES))
+COMBINATIONS = list(itertools.product(("multiscale", "checkerboard"), FAMILY_NAMES))
 PARTS = {
     "small": [((4, 4), *combination) for combination in COMBINATIONS],
     "medium": [((24, 24), *combination) for combination in COMBINATIONS],

@@ -11,7 +11,7 @@ from common import heading, row
 import lattice_flows as lf
 from lattice_flows.training import reverse_kl
 from lattice_flows.training.loop import Trainer
-from lattice_flows.training.step import BLOCK
+from lattice_flows.training.step import STEPS_IN_A_CALL
 
 THEORY = lf.Phi4((20, 20), m2=-4.0, lam=4.807)
 PUBLISHED = {"rational": 0.3966, "cubic": 0.3885, "sinh": 0.3851, "spline": 0.3434, "affine": 0.3185}
@@ -30,7 +30,7 @@ def compete(family, seconds, *, theory=THEORY, layers=12, depth=8, draws=100_000
     keys = {"batch": start.settings.train.batch, "learning_rate": start.settings.train.learning_rate}
     trainer_for = partial(Trainer, start.flow, reverse_kl(theory.action_pytree()), **keys)
     block_seconds = min(timeit.repeat(trainer_for(steps=1000).advance, number=2, repeat=5)) / 2
-    trainer, began = trainer_for(steps=BLOCK * round(seconds / block_seconds)), time.monotonic()
+    trainer, began = trainer_for(steps=STEPS_IN_A_CALL * round(seconds / block_seconds)), time.monotonic()
     while not trainer.done:
         trainer.advance()
     taken = time.monotonic() - began

@@ -7,7 +7,7 @@ import numpy as np
 from common import describe, heading, row
 
 import lattice_flows as lf
-from lattice_flows.analysis.weights import Weights
+from lattice_flows.analysis.weights import ImportanceWeights
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.transfer import transfer
 from lattice_flows.theory.gaussian import fit_free_field
@@ -29,7 +29,10 @@ def until(ess, theory, flow, learning_rate):
         start = time.monotonic()
         trained, _ = fit(flow, steps=int(steps), learning_rate=learning_rate, **keys)
         seconds, samples = time.monotonic() - start, (draw(trained, jax.random.key(k)) for k in range(64))
-        if Weights.of(-theory.action(np.asarray(phi)) - np.asarray(log_q) for phi, log_q in samples).ess >= ess:
+        if (
+            ImportanceWeights.of(-theory.action(np.asarray(phi)) - np.asarray(log_q) for phi, log_q in samples).ess
+            >= ess
+        ):
             return steps, seconds
 
 

@@ -14,6 +14,9 @@ from typing import Annotated, Any
 
 import typer
 
+from lattice_flows.device.ranks import Ranks, Rendezvous
+from lattice_flows.device.start import start_jax
+
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 75
 
 app = typer.Typer(
@@ -54,16 +57,15 @@ def _stage(stage: Any) -> Callable[..., None]:
         processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many.")] = None,
         rank: Annotated[int | None, typer.Option(min=0, help="With --coordinator: which one this is.")] = None,
     ) -> None:
-        from lattice_flows.workflow import devices, signals
+        from lattice_flows.workflow import signals
         from lattice_flows.workflow.job import Job
-        from lattice_flows.workflow.ranks import Cluster, Ranks
 
-        job, ranks, cluster = Job(time_limit=time_limit), Ranks(), Cluster(coordinator, processes, rank)
-        together = distributed or cluster != Cluster()
+        job, ranks, place = Job(time_limit=time_limit), Ranks(), Rendezvous(coordinator, processes, rank)
+        together = distributed or place != Rendezvous()
         if together:  # the library that joins CPU processes writes to stdout, which is for results alone
             sys.stdout = os.fdopen(os.dup(1), "w")
             os.dup2(2, 1)
-        start = partial(devices.start, device, cores, partial(ranks.join, cluster) if together else lambda: None)
+        start = partial(start_jax, device, cores, partial(ranks.join, place) if together else lambda: None)
 
         def work() -> Any:
             from lattice_flows.workflow.run import Run
@@ -124,9 +126,8 @@ def scan(
     tasks: Annotated[int, typer.Option(help="In a job array: how many shares there are.")] = 1,
 ) -> None:
     """Run every combination of the couplings and shapes that are given as lists, and write one table."""
-    from lattice_flows.workflow import devices, signals
+    from lattice_flows.workflow import signals
     from lattice_flows.workflow.job import Job
-    from lattice_flows.workflow.ranks import Ranks
 
     job = Job(time_limit=time_limit)
 
@@ -134,7 +135,7 @@ def scan(
         from lattice_flows.workflow.scan import Grid
 
         grid = Grid(config, overrides or (), out, task, tasks)
-        return grid.execute(job, cache(partial(devices.start, device, cores)))
+        return grid.execute(job, cache(partial(start_jax, device, cores)))
 
     _show(signals.supervised(work, job, Ranks()), as_json)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from lattice_flows.workflow.config import parse
-from lattice_flows.workflow.settings import KEYS
+from lattice_flows.config.reading import parse
+from lattice_flows.config.settings import KEYS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

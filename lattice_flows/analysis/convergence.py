@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-_MAX_RANKED = 2**17
+_MAX_RANKED = 2**17  # sorting is slow, so longer chains are thinned to about this many values in all
 
 
 def longest_run(slabs: Iterable[np.ndarray]) -> int:
@@ -31,7 +31,8 @@ def r_hat(series: Float[np.ndarray, "chain draw"]) -> float:
 
     def ranked(values: np.ndarray) -> float:
         _, kind, ties = np.unique(values, return_inverse=True, return_counts=True)
-        z = ndtri((np.cumsum(ties) - (ties - 1) / 2 - 0.375) / (values.size + 0.25))[kind].reshape(values.shape)
+        ranks = np.cumsum(ties) - (ties - 1) / 2  # equal values share their mean rank
+        z = ndtri((ranks - 3 / 8) / (values.size + 1 / 4))[kind].reshape(values.shape)  # Blom's normal scores
         within = z.var(1, ddof=1).mean()
         return math.sqrt((half - 1) / half + z.mean(1).var(ddof=1) / within) if within > 1e-20 else math.inf
 
@@ -51,7 +52,5 @@ def early_drift(series: Float[np.ndarray, "chain draw"], tau: float) -> float:
 
     # Several lengths, since a transient may be short and strong or long and weak. Each holds enough draws
     # for its mean to be nearly normal.
-    return max(
-        pull(count)
-        for count in {max(length // share, min(-(-64 // len(series)), length // 2)) for share in (2, 8, 32, 128)}
-    )
+    fewest = min(math.ceil(64 / len(series)), length // 2)
+    return max(pull(max(length // share, fewest)) for share in (2, 8, 32, 128))

@@ -6,19 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice_flows.analysis.audit import Audit
-from lattice_flows.analysis.observables import NOT_ISOTROPIC, Quantities, Source, opened, rare_sectors
+from lattice_flows.analysis.reference import sectors_of_run
+from lattice_flows.analysis.source import Source, opened
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.layout import SUMS
+from lattice_flows.storage.layout import OBSERVABLES, SUMS
 from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.theory.observables import Columns
 
-_MIN_CHAINS, _MAX_BLOCKS = 8, 64
+_MIN_CHAINS = 8  # for a jackknife over them
+_MAX_BLOCKS = 64  # of chains; each costs a Fourier transform, and more would hardly improve the error
 _TWO_PEAKS = 0.62  # a Binder cumulant above that of any critical point, which is at most 0.611
-TUNNELLING = (
-    "In this broken phase the effective mass tends to the tunnelling gap between the two vacua, not to the mass of "
-    "the particle."
-)
-Sums = dict[str, np.ndarray]
+
+
+class _Totals(NamedTuple):
+    """Sums over draws: of all chains together, or along a leading axis, of each block of chains."""
+
+    slice_power: np.ndarray
+    mode_power: np.ndarray
+    mode_count: np.ndarray
+    draws: np.ndarray
+    magnetization: np.ndarray  # 0 where the action is even
 
 
 class Curve(NamedTuple):
@@ -56,83 +63,113 @@ def correlators(ensemble: Source) -> Correlators:
 
 
 def from_sums(ensemble: Ensemble) -> Correlators:
-    shape, side, quantities = ensemble.shape, max(ensemble.shape), Quantities.of(ensemble)
+    shape, side, symmetry = ensemble.shape, max(ensemble.shape), ensemble.definitions.symmetry
     whole, line = (Curve(np.full(size, np.nan), np.full(size, np.nan)) for size in (shape, (side,)))
-    if quantities.no_distances not in (None, NOT_ISOTROPIC):
-        return Correlators(whole, whole, line, line, quantities.no_distances)
+    if symmetry.why_no_correlators:
+        return Correlators(whole, whole, line, line, symmetry.why_no_correlators)
     if ensemble.chains < _MIN_CHAINS:
         reason = f"their errors need {_MIN_CHAINS} chains; raise sample.chains, or merge runs"
         return Correlators(whole, whole, line, line, reason)
-    starts = np.linspace(0, ensemble.chains, min(ensemble.chains, _MAX_BLOCKS), endpoint=False).astype(int)
-    chains = {name: ensemble.read(f"{SUMS}/{name}") for name in ("slice_power", "mode_power", "mode_count")}
-    chains |= {"draws": ensemble.lengths, "magnetization": np.zeros(ensemble.chains)}
-    if not quantities.symmetric:
-        series = map(quantities.mean_over_signs, ensemble.slabs("observables/magnetization"))
-        chains["magnetization"] = np.sum([np.nansum(m, 1) for m in series], 0)
-    blocks = {name: np.add.reduceat(values, starts) for name, values in chains.items()}
-    totals, audit = {name: values.sum(0) for name, values in blocks.items()}, Audit.of(ensemble)
-    shifted = list(_with_rare_visits(ensemble, audit, quantities, totals))
 
-    def slice_power(sums: Sums) -> np.ndarray:
-        power = sums["slice_power"] / sums["draws"]
-        power[0] -= ensemble.volume * (sums["magnetization"] / sums["draws"]) ** 2
+    def slice_power(sums: _Totals) -> np.ndarray:
+        power = sums.slice_power / sums.draws
+        power[0] -= ensemble.volume * (sums.magnetization / sums.draws) ** 2
         return power
 
-    def position(sums: Sums) -> np.ndarray:
-        power = sums["mode_power"] / sums["mode_count"]
+    def position(sums: _Totals) -> np.ndarray:
+        power = sums.mode_power / sums.mode_count
         power.flat[0] = slice_power(sums)[0]  # measured on every draw, as ⟨M⟩ is, so that the difference is precise
         return np.fft.irfftn(power, shape, range(len(shape)))
 
-    def zero_momentum(sums: Sums) -> np.ndarray:
+    def momentum(sums: _Totals) -> np.ndarray:
+        return np.fft.fftn(position(sums)).real
+
+    def zero_momentum(sums: _Totals) -> np.ndarray:
         return np.fft.irfft(slice_power(sums), side)
 
-    def effective_mass(sums: Sums) -> np.ndarray:
+    def effective_mass(sums: _Totals) -> np.ndarray:
         c = zero_momentum(sums)
         return np.arccosh(np.where(c > 0, (np.roll(c, 1) + np.roll(c, -1)) / (2 * c), np.nan))
 
+    blocks = _blocks(ensemble)
+    totals = _Totals(*(sums.sum(0) for sums in blocks))
+    shifted = list(_with_rare_visits(ensemble, totals))
     with np.errstate(all="ignore"):
-        functions = position, lambda sums: np.fft.fftn(position(sums)).real, zero_momentum, effective_mass
-        *curves, mass = (_jackknife(function, totals, blocks, shifted) for function in functions)
+        g, g_of_p, c, mass = (
+            _jackknife(function, totals, blocks, shifted)
+            for function in (position, momentum, zero_momentum, effective_mass)
+        )
+    if symmetry.why_no_length:
+        return Correlators(g, g_of_p, line, line, symmetry.why_no_length)
     # Once C(t) drowns in noise, or the mass is hardly told from zero, its error is far from Gaussian.
-    clear = (curves[2].mean > 5 * curves[2].error) & (mass.mean > 4 * mass.error)
-    if quantities.no_distances:
-        return Correlators(curves[0], curves[1], line, line, quantities.no_distances)
-    masses = Curve(*np.where(clear, mass, np.nan))
-    return Correlators(curves[0], curves[1], curves[2], masses, tunnelling=_tunnels(ensemble, audit, quantities))
+    clear = (c.mean > 5 * c.error) & (mass.mean > 4 * mass.error)
+    return Correlators(g, g_of_p, c, Curve(*np.where(clear, mass, np.nan)), tunnelling=_tunnels(ensemble))
 
 
-def _with_rare_visits(ensemble: Ensemble, audit: Audit, quantities: Quantities, totals: Sums) -> Iterator[Sums]:
+def _blocks(ensemble: Ensemble) -> _Totals:
+    magnetization = np.zeros(ensemble.chains)
+    if not ensemble.definitions.symmetry.even:
+        for measured in _moments(ensemble):
+            magnetization += np.nansum(_mean_magnetization(ensemble, measured), 1)
+    sums = (ensemble.read(f"{SUMS}/{name}") for name in ("slice_power", "mode_power", "mode_count"))
+    first_chains = np.linspace(0, ensemble.chains, min(ensemble.chains, _MAX_BLOCKS), endpoint=False).astype(int)
+    return _Totals(*(np.add.reduceat(values, first_chains) for values in (*sums, ensemble.lengths, magnetization)))
+
+
+def _moments(ensemble: Ensemble) -> Iterator[Columns]:
+    """Yield, in slabs, all that `_mean_magnetization` needs."""
+    names = ensemble.definitions.odd_moments
+    for slabs in zip(*(ensemble.slabs(f"{OBSERVABLES}/{name}") for name in names), strict=True):
+        yield dict(zip(names, slabs, strict=True))
+
+
+def _mean_magnetization(ensemble: Ensemble, measured: Columns) -> np.ndarray:
+    """Return each draw's M as it counts towards ⟨M⟩: averaged over the field's two signs, if their odds are known."""
+    return ensemble.definitions.signs_averaged(measured)["magnetization"]
+
+
+def _with_rare_visits(ensemble: Ensemble, totals: _Totals) -> Iterator[_Totals]:
     """Yield the sums as they would be if each rare sector's share were off by as much as it may be."""
-    for kind, sector in rare_sectors(ensemble).items():
-        if (path := f"excursions/{kind}/slice_power") not in audit.arrays:
+    for kind, sector in sectors_of_run(ensemble).items():
+        if kind not in ensemble.audit.excursions:
             continue
-        doubt, m = sector.error(1.0, ensemble.draws), quantities.mean_over_signs(sector.columns["magnetization"])
-        change = doubt * (audit.arrays[path].mean(0) - totals["slice_power"] / ensemble.draws)
-        modes = totals["mode_power"].copy()
-        for axis in longest_axes(ensemble.shape):
+        doubt, rare_power = sector.error(1.0, ensemble.draws), ensemble.audit.excursions[kind].slice_power.mean(0)
+        change = doubt * (rare_power - totals.slice_power / ensemble.draws)
+        modes = totals.mode_power.copy()
+        for axis in longest_axes(ensemble.shape):  # the slices' momenta are those along these axes
             steps = np.arange(modes.shape[axis])
             along = tuple(steps if other == axis else 0 for other in range(modes.ndim))
-            modes[along] += totals["mode_count"] * change[np.minimum(steps, ensemble.shape[axis] - steps)]
-        moved = 0 if quantities.symmetric else np.average(m, weights=sector.share) * ensemble.draws
-        yield totals | {
-            "slice_power": totals["slice_power"] + ensemble.draws * change,
-            "mode_power": modes,
-            "magnetization": totals["magnetization"] + doubt * (moved - totals["magnetization"]),
-        }
+            modes[along] += totals.mode_count * change[np.minimum(steps, ensemble.shape[axis] - steps)]
+        rare_m = 0.0
+        if not ensemble.definitions.symmetry.even:
+            rare_m = np.average(_mean_magnetization(ensemble, sector.columns), weights=sector.share)
+        yield totals._replace(
+            slice_power=totals.slice_power + ensemble.draws * change,
+            mode_power=modes,
+            magnetization=totals.magnetization + doubt * (ensemble.draws * rare_m - totals.magnetization),
+        )
 
 
-def _tunnels(ensemble: Ensemble, audit: Audit, quantities: Quantities) -> bool:
+def _tunnels(ensemble: Ensemble) -> bool:
     """Whether the lattice or a slice of it has two peaks, and the step between them leads the correlator."""
-    m = next(ensemble.slabs("observables/magnetization"))
-    m = m[np.isfinite(m)]
-    moments = [(np.mean(m * m), np.mean((m * m) ** 2))]
-    moments += [audit.arrays["slice_moments"].mean(0)] if audit.crosses_barriers else []
-    between = abs(m).mean() ** 2 - quantities.mean_over_signs(m).mean() ** 2
-    return bool(between > abs(m).var() and any(1 - m4 / (3 * m2**2) > _TWO_PEAKS for m2, m4 in moments))
+    measured = next(_moments(ensemble))
+    m = measured["magnetization"]
+    moments = [(np.nanmean(m * m), np.nanmean((m * m) ** 2))]
+    if ensemble.audit.slice_moments is not None:
+        moments.append(ensemble.audit.slice_moments.mean(0))
+    has_two_peaks = any(1 - m4 / (3 * m2**2) > _TWO_PEAKS for m2, m4 in moments)
+    variance_between_peaks = np.nanmean(abs(m)) ** 2 - np.nanmean(_mean_magnetization(ensemble, measured)) ** 2
+    return bool(has_two_peaks and variance_between_peaks > np.nanvar(abs(m)))
 
 
-def _jackknife(function: Callable[[Sums], np.ndarray], totals: Sums, blocks: Sums, shifted: list[Sums]) -> Curve:
-    mean, count = function(totals), len(blocks["draws"])
-    squares = sum((function({k: totals[k] - v[n] for k, v in blocks.items()}) - mean) ** 2 for n in range(count))
+def _jackknife(
+    function: Callable[[_Totals], np.ndarray], totals: _Totals, blocks: _Totals, shifted: list[_Totals]
+) -> Curve:
+    """Leave out each block in turn. No error is smaller than what the `shifted` sums make of it."""
+    mean, count = function(totals), len(blocks.draws)
+    without_one = (
+        _Totals(*(total - of_blocks[n] for total, of_blocks in zip(totals, blocks, strict=True))) for n in range(count)
+    )
+    variance = sum((function(sums) - mean) ** 2 for sums in without_one) * (count - 1) / count
     unseen = sum((function(sums) - mean) ** 2 for sums in shifted)
-    return Curve(mean, np.asarray(np.maximum(squares * (count - 1) / count, unseen)) ** 0.5)
+    return Curve(mean, np.asarray(np.maximum(variance, unseen)) ** 0.5)

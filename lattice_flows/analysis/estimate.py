@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -62,7 +63,7 @@ def strict(value: Any) -> Any:
     """Return plain values that strict JSON can hold: None stands for every number that is not finite."""
     if isinstance(value, Estimate):
         return value.to_dict()
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {name: strict(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
         return [strict(entry) for entry in value]

@@ -11,12 +11,12 @@ from typing import IO
 
 import numpy as np
 
-from lattice_flows.analysis.observables import Source, opened
+from lattice_flows.analysis.source import Source, opened
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.storage.layout import slabs
+from lattice_flows.storage.layout import DIAGNOSTICS, OBSERVABLES, slabs
 
-_ENTRIES = 2**22
+_ENTRIES = 2**22  # read at a time
 
 
 def export(ensemble: Source, path: str | Path, *, overwrite: bool = False) -> None:
@@ -47,8 +47,8 @@ def _in_order(ensemble: Ensemble, path: str) -> Iterator[tuple[int, int, np.ndar
 
 def _csv(ensemble: Ensemble, stream: IO[bytes]) -> None:
     """One row for each draw. The couplings are columns too, so a table always says what it is of."""
-    paths = _paths(ensemble, "observables", "diagnostics")
-    couplings = {name: value for name, value in ensemble.attrs["theory"].items() if isinstance(value, float)}
+    paths = _paths(ensemble, OBSERVABLES, DIAGNOSTICS)
+    couplings = {name: value for name, value in ensemble.attrs.theory.items() if isinstance(value, float)}
     stream.write((",".join(["chain", "draw", *paths, *couplings]) + "\n").encode())
     ending = "".join(f",{value!r}" for value in couplings.values()) + "\n"
     for pieces in zip(*(_in_order(ensemble, path) for path in paths.values()), strict=True):
@@ -61,10 +61,10 @@ def _csv(ensemble: Ensemble, stream: IO[bytes]) -> None:
 
 def _npz(ensemble: Ensemble, stream: IO[bytes]) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
-        for name, value in {"action": ensemble.attrs["action"], "chain_length": ensemble.lengths}.items():
+        for name, value in {"action": np.array(ensemble.attrs.action), "chain_length": ensemble.lengths}.items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.save(member, value)
-        for name, path in _paths(ensemble, "observables", "diagnostics", "fields").items():
+        for name, path in _paths(ensemble, OBSERVABLES, DIAGNOSTICS, "fields").items():
             descr = ensemble.read(path, np.s_[:0]).dtype.str
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": descr, "fortran_order": False, "shape": ensemble.shapes[path]}
@@ -80,13 +80,14 @@ def _pyerrors_gz(ensemble: Ensemble, stream: IO[bytes]) -> None:
 def _pyerrors(ensemble: Ensemble, stream: IO[bytes]) -> None:
     """One `Obs` for each observable, tagged with its name, with each chain as a replica."""
     # pyerrors takes series of one name as drawn together, so different ensembles need different names.
-    identity = json.dumps([ensemble.attrs[key] for key in ("theory", "seeds", "algorithm", "model")])
+    attrs = ensemble.attrs
+    identity = json.dumps([attrs.theory, attrs.seeds, attrs.algorithm, attrs.model])
     name = "phi4_" + hashlib.sha256(identity.encode()).hexdigest()[:8]
     m = ensemble.observables["magnetization"]
     powers = {"abs_magnetization": abs(m), "magnetization2": m**2, "magnetization4": m**4}
-    head = {"program": "lattice_flows", "version": "1.1", "description": ensemble.attrs["action"]}
+    head = {"program": "lattice_flows", "version": "1.1", "description": ensemble.attrs.action}
     stream.write(json.dumps(head).removesuffix("}").encode() + b', "obsdata": [')
-    paths = ensemble.series_paths("observables")
+    paths = ensemble.series_paths(OBSERVABLES)
     for k, tag in enumerate([*paths, *powers]):
         series = powers[tag] if tag in powers else ensemble.read(paths[tag])
         mean = float(np.nanmean(series))

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.observables import Source, opened, rare_sectors
 from lattice_flows.analysis.rare import Sector
-from lattice_flows.analysis.table import Columns, Table, bin_size
+from lattice_flows.analysis.reference import sectors_of_run
+from lattice_flows.analysis.source import Source, opened
+from lattice_flows.analysis.table import Table, bin_size
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import FIELDS, slabs
+from lattice_flows.theory.observables import Columns
 
 _LIKENESSES = 32  # fields that stand in for each rare sector
 
@@ -59,7 +61,7 @@ def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
     stored = ensemble.fields(np.s_[:, 0]).astype(float)
     stored = rng.choice(stored[np.isfinite(stored).reshape(len(stored), -1).all(1)], _LIKENESSES)
     level = stored.reshape(_LIKENESSES, -1).mean(1)
-    for kind, sector in rare_sectors(ensemble).items():
+    for kind, sector in sectors_of_run(ensemble).items():
         total = sector.share.sum()
         picked = rng.choice(sector.share.size, _LIKENESSES, p=sector.share[0] / total)
         fields = stored.copy()
@@ -71,5 +73,5 @@ def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
                 np.moveaxis(field, np.argmax(field.shape), 0)[(rng.integers(side) + np.arange(width)) % side] *= -1
             else:  # the whole field lies elsewhere
                 field += goal - m
-        stay = np.maximum(sector.stay[:, picked] / ensemble.attrs["thin"], 1)
+        stay = np.maximum(sector.stay[:, picked] / ensemble.attrs.thin, 1)
         yield fields, Sector({}, np.full((1, _LIKENESSES), total / _LIKENESSES), stay)

@@ -1,4 +1,9 @@
-"""The Γ-method (Wolff, arXiv:hep-lat/0306017) for many chains, which may be short and unequally long."""
+"""The Γ-method (Wolff, arXiv:hep-lat/0306017) for many chains, which may be short and unequally long.
+
+The variance of the mean of N draws is (Γ(0) + 2 Σ_{t=1…W} Γ(t))/N, where Γ(t) is the covariance of draws t apart, and
+ρ(t) = Γ(t)/Γ(0). A short window W cuts off a part exp(−W/τ) of the sum, and a long one adds noise √(W/N). So W is the
+first at which the noise outgrows what is cut off.
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +17,7 @@ _S = 3.0  # Wolff's factor. His 1.5 cuts off too early where rejections add a sl
 _LOOK_AHEAD = 16  # lags beyond a window that must show nothing; an oscillating ρ passes through zero and returns
 _CLEAR = 4.0  # standard deviations at which a ρ(t) is not noise
 _DIRECT_LAGS = 64  # beyond this, an FFT is faster than dot products
-_DISAGREEMENT = 1e-3
+_DISAGREEMENT = 1e-3  # the chance at which the scatter of the chains' means is no longer put down to luck
 
 
 class Autocorrelation(NamedTuple):

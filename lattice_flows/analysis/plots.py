@@ -7,12 +7,20 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from lattice_flows.analysis.correlators import Curve, correlators
-from lattice_flows.analysis.observables import Source, chain_table
-from lattice_flows.analysis.verdict import SLOW
+from lattice_flows.analysis.observables import chain_table
+from lattice_flows.analysis.source import Source
 from lattice_flows.storage import Ensemble, load_ensemble
-from lattice_flows.storage.layout import AUDIT
+from lattice_flows.storage.layout import (
+    AUDIT,
+    HISTORY,
+    LOG_WEIGHT,
+    OBSERVABLES,
+    PROPOSALS,
+    TARGET_LOG_WEIGHT,
+    ZERO_MODE_MAP,
+)
 
-_MAX_VALUES = 2**20
+_MAX_VALUES = 2**20  # in a histogram
 
 
 def axes(ax: Axes | None, **labels: str) -> Axes:
@@ -36,7 +44,7 @@ def _spread_out(ensemble: Ensemble, path: str) -> np.ndarray:
 
 def training_curve(source: Any, ax: Axes | None = None) -> Axes:
     """The variance of log w over each batch, which is about −log ESS. It takes a model as well as an ensemble."""
-    path = "diagnostics/training/variance"
+    path = f"{HISTORY}/variance"
     variance = source.history.get("variance") if hasattr(source, "history") else load_ensemble(source).read(path)
     if variance is None:
         raise ValueError("this model has had no training")
@@ -48,7 +56,7 @@ def training_curve(source: Any, ax: Axes | None = None) -> Axes:
 
 def trace(ensemble: Source, ax: Axes | None = None, *, name: str = "magnetization", draws: int = 300) -> Axes:
     """The first draws of the first chains."""
-    series = load_ensemble(ensemble).read(f"observables/{name}", np.s_[:3, :draws])
+    series = load_ensemble(ensemble).read(f"{OBSERVABLES}/{name}", np.s_[:3, :draws])
     ax = axes(ax, title="First draws of three chains", xlabel="draw", ylabel=name)
     ax.plot(series.T, linewidth=0.7, alpha=0.8, drawstyle="steps-post")
     return ax
@@ -57,7 +65,7 @@ def trace(ensemble: Source, ax: Axes | None = None, *, name: str = "magnetizatio
 def magnetization_histogram(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The distribution of M along the chains, against that of the flow's proposals."""
     ensemble = load_ensemble(ensemble)
-    groups = {"chains": "observables/magnetization", "proposals": "proposals/magnetization"}
+    groups = {"chains": f"{OBSERVABLES}/magnetization", "proposals": f"{PROPOSALS}/magnetization"}
     values = {label: _spread_out(ensemble, path) for label, path in groups.items() if path in ensemble.shapes}
     reach = max(abs(m).max(initial=1e-9) for m in values.values())
     ax = axes(ax, title="Magnetization", xlabel="M", ylabel="density")
@@ -67,12 +75,13 @@ def magnetization_histogram(ensemble: Source, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence[str] = SLOW) -> Axes:
-    """ρ(t), as far as the window over which it is summed."""
-    table = chain_table(load_ensemble(ensemble))
+def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence[str] = ()) -> Axes:
+    """ρ(t), as far as the window over which it is summed. By default, of the slow observables."""
+    ensemble = load_ensemble(ensemble)
+    table = chain_table(ensemble)
     ax = axes(ax, title="Autocorrelation", xlabel="draws", ylabel="ρ")
     ax.axhline(0, color="grey", linewidth=0.5)
-    for name in names:
+    for name in names or [name for name in ensemble.definitions.slow if name in table.names]:
         estimate, rho, *_ = table.analyze(name)
         ax.plot(np.arange(len(rho)) * table.size, rho, ".-", label=f"{name}, τ = {estimate.tau_int:.2f}")
     ax.legend()
@@ -82,10 +91,10 @@ def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence
 def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The log-weights of the proposals and of the reference chains. Those far to the right are what the flow misses."""
     ensemble = load_ensemble(ensemble)
-    own = _spread_out(ensemble, "diagnostics/log_weight")
+    own = _spread_out(ensemble, LOG_WEIGHT)
     if not own.size:
         raise ValueError(f"{ensemble.name} holds no importance weights")
-    paths = [p for p in ("diagnostics/target_log_weight", f"{AUDIT}/target_log_weight") if p in ensemble.shapes]
+    paths = [p for p in (TARGET_LOG_WEIGHT, f"{AUDIT}/target_log_weight") if p in ensemble.shapes]
     values = {"proposals": own} | ({"reference chains": _spread_out(ensemble, paths[0])} if paths else {})
     log_mean = np.logaddexp.reduce(own) - np.log(own.size)
     span = np.quantile(own, 1e-3) - log_mean, max(v.max(initial=-np.inf) for v in values.values()) - log_mean + 1e-6
@@ -121,7 +130,7 @@ def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
 
 def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The trained zero-mode bijection, against the identity."""
-    u, f = (load_ensemble(ensemble).read(f"diagnostics/zero_mode/{name}") for name in "uf")
+    u, f = (load_ensemble(ensemble).read(f"{ZERO_MODE_MAP}/{name}") for name in "uf")
     ax = axes(ax, title="Zero-mode bijection", xlabel="u", ylabel="f(u)")
     ax.plot(u, u, ":", color="grey")
     ax.plot(u, f)

@@ -10,7 +10,7 @@ So an error must be at least
 where the factor 3 allows for p being known only roughly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,3 @@ class Sector(NamedTuple):
         bias = np.bincount(decade, (self.share * deviation).ravel())
         variance = np.bincount(decade, (self.share * deviation**2 * self.stay).ravel()) / draws
         return float(np.sqrt(np.minimum(variance, (_DOUBT * bias) ** 2).sum()))
-
-
-Sectors = Sequence[Sector]

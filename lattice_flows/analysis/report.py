@@ -13,12 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lattice_flows.analysis import display, plots
-from lattice_flows.analysis.observables import Source, UntrustedWarning
+from lattice_flows.analysis.source import Source, UntrustedWarning
 from lattice_flows.analysis.summary import analyze
 from lattice_flows.storage import load_ensemble
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.storage.files import without_folders
-from lattice_flows.storage.layout import FIELDS
+from lattice_flows.storage.attributes import without_folders
+from lattice_flows.storage.layout import FIELDS, HISTORY, ZERO_MODE_MAP
 from lattice_flows.theory.lattice import shape_text
 
 _GENERATOR = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="lattice_flows">'
@@ -42,15 +42,15 @@ def report(ensemble: Source, path: str | Path) -> None:
         analysis, held = analyze(ensemble), ensemble.shapes
         with_fields = held[FIELDS][0] if FIELDS in held else 0
         drawn: dict[Callable[..., Axes], bool] = {
-            plots.training_curve: "diagnostics/training/variance" in held,
+            plots.training_curve: f"{HISTORY}/variance" in held,
             plots.trace: True,
             partial(plots.trace, name="action_density"): True,
             plots.magnetization_histogram: True,
             plots.autocorrelation: True,
-            plots.weights: analysis.diagnostics["ess"] > 0,
+            plots.weights: analysis.diagnostics.ess > 0,
             plots.correlator: not analysis.correlators.reason,
             plots.effective_mass: not analysis.correlators.reason,
-            plots.zero_mode_map: "diagnostics/zero_mode/f" in held,
+            plots.zero_mode_map: f"{ZERO_MODE_MAP}/f" in held,
         }
         drawn |= {partial(plots.field, chain=chain): chain < with_fields for chain in range(3)}
         images = "".join(_image(partial(plot, ensemble)) for plot, possible in drawn.items() if possible)
@@ -61,7 +61,7 @@ def report(ensemble: Source, path: str | Path) -> None:
         title = escape(f"lattice_flows report: {shape_text(ensemble.shape)}")
         page = (
             f'{_GENERATOR}<meta name="viewport" content="width=device-width"><title>{title}</title>'
-            f'<style>{_STYLE}</style><h1>{title}</h1>{display.analysis_html(analysis)}<div class="plots">{images}</div>'
+            f'<style>{_STYLE}</style><h1>{title}</h1>{analysis._repr_html_()}<div class="plots">{images}</div>'
             f"<h2>Provenance</h2>{display.html_table([['attribute', 'value'], *facts])}</html>\n"
         )
         stream.write(page.encode())

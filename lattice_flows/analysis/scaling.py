@@ -15,13 +15,16 @@ from scipy.special import chdtrc
 from lattice_flows.analysis import display
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.theory.phi4 import COUPLINGS
+from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, formula_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TABLE = "scan.csv"
-_RESAMPLES, _GRID, _MAX_DEGREE = 400, 1001, 6
+_RESAMPLES = 400  # which gives an error to 4%
+_GRID = 1001  # points on which a feature of the fits is sought
+_MAX_DEGREE = 6  # a higher polynomial would follow the noise
+_GOOD_FIT = 0.1  # the least chance of a fit's χ² at which its degree is high enough
 
 
 class Feature(NamedTuple):
@@ -45,7 +48,7 @@ class Scan:
     @property
     def couplings(self) -> list[str]:
         """The couplings that vary, those with the most values first."""
-        counts = {name: len(set(self[name])) for name in (*COUPLINGS, "h") if self.rows and name in self.rows[0]}
+        counts = {name: len(set(self[name])) for name in COUPLINGS if self.rows and name in self.rows[0]}
         return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
 
     def crossings(self, observable: str = "binder", along: str | None = None) -> list[Feature]:
@@ -77,7 +80,7 @@ class Scan:
         ax.legend()
         return ax
 
-    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list[_Curve]]]:
+    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list[_Points]]]:
         """Group the trusted points by the other couplings, then by lattice."""
         along = along or next(iter(self.couplings), None)
         if along not in self.couplings:
@@ -91,7 +94,7 @@ class Scan:
                 points = groups.setdefault(tuple(row[name] for name in others), {}).setdefault(row["shape"], [])
                 points.append([row[along], row[observable], row[f"{observable}_error"]])
         for values, by_shape in groups.items():
-            yield dict(zip(others, values, strict=True)), [_Curve(s, *np.array(p).T) for s, p in by_shape.items()]
+            yield dict(zip(others, values, strict=True)), [_Points(s, *np.array(p).T) for s, p in by_shape.items()]
 
     def _features(self) -> dict[str, list[Feature]]:
         return {"binder_crossings": self.crossings(), "chi_abs_peaks": self.peaks()} if self.couplings else {}
@@ -114,18 +117,21 @@ class Scan:
                 yield [(title, self.couplings[0], "value", ""), *cells]
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            [*{row["action"].split("],")[0] + "]" for row in self.rows}, *map(display.text_table, self._tables())]
-        )
+        values = [(name, row[name]) for row in self.rows for name in COUPLINGS if name in row]
+        keys = {name for name, value in values if value or name not in FURTHER_TERMS}
+        heading = [formula_of(keys)] if keys else []
+        return "\n\n".join([*heading, *map(display.text_table, self._tables())])
 
     def _repr_html_(self) -> str:
         return "".join(map(display.html_table, self._tables()))
 
     def to_csv(self) -> str:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.rows[0]), lineterminator="\n")
+        columns = list({column: None for row in self.rows for column in row})  # some rows may lack some
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
-        writer.writerows(strict(self.rows))
+        absent_terms = {name: 0.0 for name in FURTHER_TERMS if name in columns}
+        writer.writerows(absent_terms | row for row in strict(self.rows))
         return text.getvalue()
 
     def save(self, path: Path) -> None:
@@ -153,7 +159,7 @@ def load_scan(source: str | Path) -> Scan:
     return Scan([{column: parsed(column, text) for column, text in row.items()} for row in rows])
 
 
-class _Curve(NamedTuple):
+class _Points(NamedTuple):
     shape: str
     x: np.ndarray
     y: np.ndarray
@@ -169,7 +175,7 @@ class _Curve(NamedTuple):
         return float((((self.fit(degree, self.y, self.x) - self.y) / self.error) ** 2).sum()), len(self.x) - degree - 1
 
 
-def _locate(curves: list[_Curve], find: Callable, least_degree: int = 1) -> tuple[Estimate, Estimate]:
+def _locate(curves: list[_Points], find: Callable, least_degree: int = 1) -> tuple[Estimate, Estimate]:
     """Fit each curve with the lowest polynomial that describes it, and find a feature of the fits.
 
     The error joins the scatter over resampled data with the change on taking the next degree, or the one before
@@ -181,7 +187,7 @@ def _locate(curves: list[_Curve], find: Callable, least_degree: int = 1) -> tupl
     grid, rng, fits, other_fits = np.linspace(low, high, _GRID), np.random.default_rng(0), [], []
     for c in curves:
         most = min(len(c.x) - 1, _MAX_DEGREE)
-        degree = next((d for d in range(least_degree, most) if chdtrc(*c.misfit(d)[::-1]) > 0.1), most)
+        degree = next((d for d in range(least_degree, most) if chdtrc(*c.misfit(d)[::-1]) > _GOOD_FIT), most)
         chi2, freedom = c.misfit(degree)
         noise = c.error * math.sqrt(max(chi2 / max(freedom, 1), 1)) * rng.normal(size=(_RESAMPLES, len(c.x)))
         fits.append(c.fit(degree, np.vstack([c.y, c.y + noise]), grid))

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.table import Table
+from lattice_flows.analysis.table import mean_of
 
-_SIGMAS = 5
+_SIGMAS = 5  # at which rows count as correlated
 _SAY_WHICH = "pass axis=0 if each column is a chain, or axis=1 if each row is"
 
 
@@ -39,7 +39,7 @@ def estimate_series(series: Any, *, axis: int | str | None = None) -> Estimate:
         raise ValueError(
             "give finite numbers; NaN may only pad the end of a chain, and a masked array leaves out others"
         )
-    return Table([{"series": chains}]).estimate("series")
+    return mean_of(chains)
 
 
 def _by_labels(series: Any, axis: int | str | None) -> tuple[Any, int | None]:

@@ -1,62 +1,59 @@
 """An exact update of a run's own fields, which must leave every observable where it was.
 
-It is written in NumPy from the action's definition, and on purpose shares no code with the samplers: a chain that is
-stuck or biased cannot then pass by a fault that the two have in common.
+It is written in NumPy from the action's terms, and on purpose shares no move with the samplers: a chain that is stuck
+or biased cannot then pass by a fault that the two have in common.
 """
+
+import math
 
 import numpy as np
 
+from lattice_flows.device.arrays import batch_first, batch_last
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import FIELDS
-from lattice_flows.theory import Phi4
-from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.theory.lattice import ahead, behind
+from lattice_flows.theory.measurements import FieldBatch
+from lattice_flows.theory.observables import Columns
+from lattice_flows.theory.terms import Terms
 
-Columns = dict[str, np.ndarray]
 _SITES = 2**18  # in all the fields that are updated, which then takes some 30 ms
-_MIN_FIELDS = 16
+_MIN_FIELDS = 16  # for the change of an observable to have an error
 
 
 def before_and_after(ensemble: Ensemble) -> tuple[Columns, Columns] | None:
     """Return the observables of some stored fields as (chain, draw), and those after one update of each."""
-    if ensemble.is_custom or FIELDS not in ensemble.shapes:
+    terms = ensemble.theory.terms
+    if terms is None or FIELDS not in ensemble.shapes:
         return None
     wanted = max(_SITES // ensemble.volume, _MIN_FIELDS)
-    phi = ensemble.fields(np.s_[:wanted, : -(-wanted // ensemble.chains)]).astype(float)
-    phi = phi[np.isfinite(phi).reshape(len(phi), -1).all(1)]  # a merged file pads the chains that kept fewer
-    if phi.size < _MIN_FIELDS * ensemble.volume:
+    stored = ensemble.fields(np.s_[:wanted, : math.ceil(wanted / ensemble.chains)]).astype(float)
+    stored = stored[np.isfinite(stored).reshape(len(stored), -1).all(1)]  # a merged file pads chains that kept fewer
+    if stored.size < _MIN_FIELDS * ensemble.volume:
         return None
-    return _measured(ensemble.theory, phi), _measured(ensemble.theory, _updated(ensemble.theory, phi))
+
+    def measured(phi: np.ndarray) -> Columns:
+        batch = FieldBatch(phi, terms.action(phi), terms.virial().action(phi))
+        return {entry.name: entry.of_fields(batch).reshape(stored.shape[:2]) for entry in ensemble.definitions.measured}
+
+    f = np.ascontiguousarray(batch_last(stored.reshape(-1, *ensemble.theory.field_shape)))
+    return measured(batch_first(f)), measured(batch_first(_updated(terms, f)))
 
 
-def _updated(theory: Phi4, phi: np.ndarray) -> np.ndarray:
-    """Metropolis on sites of which no two are neighbours. The proposal is ±φ plus a little noise."""
-    c, rng, points = theory.coefficients, np.random.default_rng(0), np.indices(theory.shape)
-    axes = [axis for axis in range(2, phi.ndim) if phi.shape[axis] > 1]
-    neighbours = sum(np.roll(phi, step, axis) for axis in axes for step in (1, -1))
-    # On an odd side the checkerboard does not close, so its last slice stays.
-    closed = [(x < side - side % 2) | (side == 1) for x, side in zip(points, theory.shape, strict=True)]
-    movable = (points.sum(0) % 2 == 0) & np.all(closed, axis=0)
+def _updated(terms: Terms, f: np.ndarray) -> np.ndarray:
+    """Metropolis on sites of which no two are linked, in (*lattice, batch). The proposal is ±φ plus a little noise."""
+    rng, shape = np.random.default_rng(0), f.shape[:-1]
+    links = {offset: weight for offset, weight in terms.links.items() if np.mod(offset, shape).any()}
+    # A site moves if it outranks all that are linked to it. Even sites rank first, so on most lattices those move.
+    rank = ((np.indices(shape).sum(0) % 2 == 0) + rng.random(shape))[..., None]
+    movable = np.all([rank > shifted(rank, offset) for offset in links for shifted in (ahead, behind)], axis=0)
+    total_weight = 2 * sum(links.values())
+    pull = sum(weight * (ahead(f, offset) + behind(f, offset)) for offset, weight in links.items())
 
-    def energy(f: np.ndarray) -> np.ndarray:
-        links = 2 * c.kinetic * f * (len(axes) * f - neighbours)
-        return links + f * (f * (c.quadratic + c.quartic * f * f) - c.field)
+    def energy(value: np.ndarray) -> np.ndarray:
+        return value * (total_weight * value - 2 * pull) + terms.site_potential(value)
 
-    width = (2 * len(axes) * c.kinetic + 2 * abs(c.quadratic) + np.sqrt(c.quartic)) ** -0.5
-    proposed = rng.choice([-1.0, 1.0], phi.shape) * phi + width * rng.normal(size=phi.shape)
-    return np.where(movable & (energy(proposed) - energy(phi) < rng.exponential(size=phi.shape)), proposed, phi)
-
-
-def _measured(theory: Phi4, phi: np.ndarray) -> Columns:
-    c, axes, side = theory.coefficients, tuple(range(2, phi.ndim)), max(theory.shape)
-    m, phi2, phi4 = phi.mean(axes), (phi * phi).mean(axes), ((phi * phi) ** 2).mean(axes)
-    quadratic = c.quadratic * phi2 + c.kinetic * sum(((np.roll(phi, 1, mu) - phi) ** 2).mean(axes) for mu in axes)
-    wave = np.exp(2j * np.pi * np.arange(side) / side)
-    slices = (phi.sum(axes[:mu] + axes[mu + 1 :]) for mu in longest_axes(theory.shape))
-    return {
-        "magnetization": m,
-        "phi2": phi2,
-        "phi4": phi4,
-        "action_density": quadratic + c.quartic * phi4 - c.field * m,
-        "structure_factor": np.mean([abs(sums @ wave) ** 2 for sums in slices], 0) / theory.volume,
-        "schwinger_dyson": 2 * quadratic + 4 * c.quartic * phi4 - c.field * m,
-    }
+    # The noise is about as wide as a well, whichever term makes that narrow.
+    stiffness = [abs(value) ** (2 / power) for power, value in terms.potential.items() if power > 2]
+    width = (abs(total_weight) + 2 * abs(terms.potential.get(2, 0.0)) + sum(stiffness)) ** -0.5
+    proposed = rng.choice([-1.0, 1.0], f.shape) * f + width * rng.normal(size=f.shape)
+    return np.where(movable & (energy(proposed) - energy(f) < rng.exponential(size=f.shape)), proposed, f)

@@ -1,6 +1,14 @@
-"""Time series of several quantities, read once, from which any function of their means gets an error."""
+"""Time series of several quantities, read once, from which any function of their means gets an error.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+To first order, a function F of the means of the columns a_k changes by the mean of one series,
+
+    δ = Σ_k (∂F/∂⟨a_k⟩) (a_k − ⟨a_k⟩),
+
+and so the error of that series' mean, by the Γ-method, is the error of F.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,17 +17,18 @@ from jaxtyping import Float
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.gamma import autocorrelation, to_estimate
-from lattice_flows.analysis.rare import Sectors
+from lattice_flows.analysis.rare import Sector
+from lattice_flows.theory.observables import Columns
 
-Columns = Mapping[str, np.ndarray]
 Formula = Callable[[Mapping[str, float]], float]
 WEIGHT = "weight"
-MAX_POINTS = 2**21
+_MAX_POINTS = 2**21  # in a column, which then takes 16 MB
+_MIN_DRAWS = 8  # fewer cannot show how they are correlated
 
 
 def bin_size(shape: tuple[int, ...]) -> int:
     """Return how many draws are summed into one point, so that memory stays bounded."""
-    return -(-shape[0] * shape[1] // MAX_POINTS)
+    return math.ceil(shape[0] * shape[1] / _MAX_POINTS)
 
 
 class Result(NamedTuple):
@@ -40,7 +49,7 @@ class Table:
     No error is smaller than the `rare` sectors allow.
     """
 
-    def __init__(self, slabs: Iterable[Columns], size: int = 1, rare: Sectors = ()) -> None:
+    def __init__(self, slabs: Iterable[Columns], size: int = 1, rare: Sequence[Sector] = ()) -> None:
         self.size, self._rare, counts = size, rare, []
         points: list[np.ndarray] = []
         products: Any = 0.0
@@ -87,20 +96,18 @@ class Table:
     def analyze(self, formula: Formula | str) -> Result:
         """Return the estimate with what went into its error."""
         function = (lambda means: means[formula]) if isinstance(formula, str) else formula
-        if self.draws < 8:
-            return Result(Estimate.unknown("there are fewer than 8 draws; raise sample.draws"))
+        if self.draws < _MIN_DRAWS:
+            return Result(Estimate.unknown(f"there are fewer than {_MIN_DRAWS} draws; raise sample.draws"))
 
         def value(means: np.ndarray) -> float:
             with np.errstate(all="ignore"):
                 return float(function(self._named(means)))
 
-        steps = np.sqrt(np.maximum(np.diag(self._covariance), 0) / self.draws) / 10
-        gradient = np.array(
-            [
-                (value(self._means + d) - value(self._means - d)) / (2 * d.sum()) if d.any() else 0
-                for d in np.diag(steps)
-            ]
-        )
+        def slope(step: np.ndarray) -> float:
+            return (value(self._means + step) - value(self._means - step)) / (2 * step.sum()) if step.any() else 0
+
+        naive_errors = np.sqrt(np.maximum(np.diag(self._covariance), 0) / self.draws)
+        gradient = np.array([slope(step) for step in np.diag(naive_errors / 10)])  # F must be linear well beyond that
         mean, variance = value(self._means), float(gradient @ self._covariance @ gradient)
         if not np.isfinite([mean, variance]).all():
             faults = [f"{name} is not finite on {count:,} of the draws" for name, count in self.nonfinite.items()]
@@ -127,7 +134,7 @@ class Table:
                 total += result.gradient[k] * (weight * value - self._means[k])
         return total
 
-    def least_error(self, result: Result, rare: Sectors, draws: float) -> float:
+    def least_error(self, result: Result, rare: Sequence[Sector], draws: float) -> float:
         """Return the least error that these sectors allow an estimate from so many draws."""
         return float(np.linalg.norm([s.error(self.deviations(result, s.columns), draws) for s in rare]))
 
@@ -142,6 +149,11 @@ class Table:
         with np.errstate(all="ignore"):
             function(means)
         return bool(means.asked & self.nonfinite.keys())
+
+
+def mean_of(series: Float[np.ndarray, "chain draw"]) -> Estimate:
+    """Return the mean of one series with its error. NaN may pad the end of a chain."""
+    return Table([{"series": series}]).estimate("series")
 
 
 def observable(values: Mapping[str, Any], name: str) -> Any:

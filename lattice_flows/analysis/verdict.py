@@ -1,85 +1,181 @@
-"""The verdict on a run: what is wrong with it, in words that say what to do next."""
+"""The verdict on a run. Each check returns what is wrong, in words that say what to do next, or else None."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from lattice_flows.analysis.audit import Audit
 from lattice_flows.analysis.cross_checks import CrossChecks
+from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.estimate import Estimate
+from lattice_flows.analysis.reference import remembers_start
+from lattice_flows.analysis.weights import Flaw
 from lattice_flows.storage import Ensemble
 
-SLOW = ("abs_magnetization", "phi2", "action_density")
-"""The observables whose slowest sets the number of effective samples."""
-_SIGMAS = 4.5
+_SIGMAS = 4.5  # a sound run fails such a test once in 150,000
+_DRIFT_SIGMAS = 5.0  # more, since the drift is the largest of a dozen tests
+_MIN_EFFECTIVE = 200  # samples; an error is then known to about a fifth of itself
+_MIN_LENGTH = 25  # of a chain, in τ_int; a shorter one cannot show the whole autocorrelation
 _ORDERED = 0.65  # a Binder cumulant this near 2/3 leaves room for kinks or flipped sites that were never seen
 _EVERY_START = 20  # chains, of which two then start from each well, and from order and disorder
 _LONGER = "raise sample.draws"
 _MIXED = "set sample.algorithm=mixed, or train longer"
 
 
-def problems(
-    observables: Mapping[str, Estimate], diagnostics: Mapping[str, Any], facts: Mapping[str, Any]
-) -> Iterator[str]:
-    """Yield every reason to distrust the chains' estimates.
+class Evidence(NamedTuple):
+    """All that the checks look at."""
 
-    `facts` holds what the diagnostics leave out: `flow_alone` (some chain had no HMC), `weight_flaw`, `symmetric`,
-    `shortest` (chain), `longest_standstill` and `drift` (in σ).
+    ensemble: Ensemble
+    estimates: Mapping[str, Estimate]
+    diagnostics: Diagnostics
+    weight_flaw: Flaw | None
+    longest_standstill: int  # draws in a row at which no move was accepted
+    drift: float  # of the first draws from the later ones, in σ
+    cross_checks: CrossChecks
+
+    @property
+    def shortest_chain(self) -> int:
+        return int(self.ensemble.lengths.min())
+
+    @property
+    def to_mix_better(self) -> str:
+        return _MIXED if self.ensemble.flow_alone else _LONGER
+
+    @property
+    def to_cross_barriers(self) -> str:
+        return _MIXED if self.ensemble.flow_alone else "raise sample.thermalization and sample.chains"
+
+
+def flawed_weights(e: Evidence) -> str | None:
+    if e.ensemble.flow_alone and e.weight_flaw:
+        return f"{e.weight_flaw.text}; {_LONGER if e.weight_flaw.needs_only_more_draws else _MIXED}"
+    return None
+
+
+def nonfinite_proposals(e: Evidence) -> str | None:
+    """The flow alone never reaches where its weights are not finite. A few such proposals are only overflow."""
+    count = e.diagnostics.nonfinite_proposals
+    if e.ensemble.flow_alone and count > 1e-3 * e.diagnostics.draws:
+        return f"{count:,} proposals had no finite weight; check the action, or {_MIXED}"
+    return None
+
+
+def no_estimate(e: Evidence) -> str | None:
+    for name in e.ensemble.definitions.slow:
+        if name in e.estimates and (reason := e.estimates[name].reason):
+            return f"{name} has no estimate: {reason}"
+    return None
+
+
+def stood_still(e: Evidence) -> str | None:
+    """A run of n repeats adds n² to a variance that is N·2τ in all, and must not be the bulk of that.
+
+    Up to 20 repeats are usual in any run, and up to 50 with a poor flow.
     """
-    d, better = diagnostics, _MIXED if facts["flow_alone"] else _LONGER
-    if facts["flow_alone"] and facts["weight_flaw"]:
-        only_short = "effective" in facts["weight_flaw"] and d["ess"] > 0.1
-        yield f"{facts['weight_flaw']}; {_LONGER if only_short else _MIXED}"
-    if d["nonfinite_proposals"] > 1e-3 * d["draws"] and facts["flow_alone"]:
-        yield f"{d['nonfinite_proposals']:,} proposals had no finite weight; check the action, or {_MIXED}"
-    for name in SLOW:
-        if observables[name].reason:
-            yield f"{name} has no estimate: {observables[name].reason}"
-            return
+    n, d = e.longest_standstill, e.diagnostics
+    if n > max(e.shortest_chain / 4, 20) or (n > 50 and n**2 > d.draws * d.tau_int):
+        return f"a chain stood still for {n:,} draws; {e.to_mix_better}"
+    return None
 
-    standstill = facts["longest_standstill"]
-    # A run of n repeats adds n² to a variance that is N·2τ in all: it must not be the bulk of that.
-    if standstill > max(facts["shortest"] / 4, 20) or (standstill > 50 and standstill**2 > d["draws"] * d["tau_int"]):
-        yield f"a chain stood still for {standstill:,} draws; {better}"
-    if d["effective_samples"] < 200:
-        yield f"{d['effective_samples']:.0f} effective samples are too few for a reliable error; {_LONGER}"
-    elif facts["shortest"] < 25 * d["tau_int"]:
-        yield (
-            f"chains of {facts['shortest']:,} draws are short against tau_int = {d['tau_int']:.1f}; "
+
+def too_few_samples(e: Evidence) -> str | None:
+    if (count := e.diagnostics.effective_samples) < _MIN_EFFECTIVE:
+        return f"{count:.0f} effective samples are too few for a reliable error; {_LONGER}"
+    return None
+
+
+def short_chains(e: Evidence) -> str | None:
+    if e.shortest_chain < _MIN_LENGTH * e.diagnostics.tau_int and not too_few_samples(e):
+        return (
+            f"chains of {e.shortest_chain:,} draws are short against tau_int = {e.diagnostics.tau_int:.1f}; "
             f"{_LONGER}, or lower sample.chains"
         )
-    # Sound chains have R̂² − 1 = (2τ − 1)/n, for halves of n draws, with a scatter that falls with their number.
-    expected = 4 * d["tau_int"] / facts["shortest"] * (1 + 6 / d["chains"] ** 0.5)
-    if d["r_hat"] ** 2 - 1 > max(0.02, min(expected, 0.2)):
-        yield f"the chains disagree (R-hat {d['r_hat']:.3f}); {better}"
-    if facts["drift"] > _SIGMAS + 0.5:
-        yield f"the first draws lie {facts['drift']:.0f} sigma from the later ones; raise sample.thermalization"
+    return None
 
-    share = d["positive_share"]
-    if facts["symmetric"] and not _consistent(share, 0.5):
+
+def chains_disagree(e: Evidence) -> str | None:
+    """Sound chains have R̂² − 1 = (2τ − 1)/n, for halves of n draws, with a scatter that falls with their number.
+
+    R̂ up to 1.01 always passes, and above 1.1 it never does; those are the limits in common use.
+    """
+    d = e.diagnostics
+    explained = 4 * d.tau_int / e.shortest_chain * (1 + 6 / d.chains**0.5)
+    if d.r_hat**2 - 1 > max(0.02, min(explained, 0.2)):
+        return f"the chains disagree (R-hat {d.r_hat:.3f}); {e.to_mix_better}"
+    return None
+
+
+def not_thermalized(e: Evidence) -> str | None:
+    if e.drift > _DRIFT_SIGMAS:
+        return f"the first draws lie {e.drift:.0f} sigma from the later ones; raise sample.thermalization"
+    return None
+
+
+def peaks_out_of_balance(e: Evidence) -> str | None:
+    share = e.diagnostics.positive_share
+    if e.ensemble.definitions.symmetry.even and not _agrees(share, 0.5):
         found = "one sign" if share.reason else f"M > 0 in {share.mean:.1%} of the draws, not half"
-        yield f"the two peaks are out of balance: {found}; set flow.symmetric=true or sample.algorithm=mixed"
-    identity = observables["schwinger_dyson"]
-    if not _consistent(identity, 1.0):
-        yield f"the Schwinger-Dyson identity <phi dS/dphi> = 1 fails: it is {identity}; {better}"
+        return f"the two peaks are out of balance: {found}; set flow.symmetric=true or sample.algorithm=mixed"
+    return None
 
 
-def barrier_problems(
-    ensemble: Ensemble, audit: Audit, observables: Mapping[str, Estimate], checks: CrossChecks
-) -> Iterator[str]:
-    """Yield every sign that the chains are held on one side of a barrier."""
-    better = _MIXED if ensemble.flow_alone else "raise sample.thermalization and sample.chains"
-    if checks.missed:
-        yield f"the flow misses rare fields that carry {', '.join(checks.missed)}; {_MIXED}"
-    if checks.unlike_reference:
-        yield f"the audit's reference chains find other values of {', '.join(checks.unlike_reference)}; {better}"
-    if checks.not_stationary:
-        yield f"an exact update of the stored fields moves {', '.join(checks.not_stationary)}; {better}"
-    unchecked = not audit.crosses_barriers or ensemble.attrs.get("plain_hmc_draws")
-    if unchecked and (ensemble.is_custom or observables["binder"].mean > _ORDERED):
-        yield "draws of format 1 were not audited across barriers, which this theory may have; sample in a new folder"
-    if audit.crosses_barriers and (ensemble.flow_alone or ensemble.chains < _EVERY_START) and audit.remembers_start:
-        yield f"reference chains from different wells did not meet, so the wells' weights are unknown; {better}"
+def identity_fails(e: Evidence) -> str | None:
+    for entry in e.ensemble.definitions.measured:
+        found = e.estimates.get(entry.name)
+        if entry.exact_mean is not None and found and not _agrees(found, entry.exact_mean):
+            return f"the identity {entry.name} = {entry.exact_mean:g} fails: it is {found}; {e.to_mix_better}"
+    return None
 
 
-def _consistent(estimate: Estimate, truth: float) -> bool:
+def misses_rare_fields(e: Evidence) -> str | None:
+    if names := e.cross_checks.missed:
+        return f"the flow misses rare fields that carry {', '.join(names)}; {_MIXED}"
+    return None
+
+
+def unlike_reference(e: Evidence) -> str | None:
+    if names := e.cross_checks.unlike_reference:
+        return f"the audit's reference chains find other values of {', '.join(names)}; {e.to_cross_barriers}"
+    return None
+
+
+def not_stationary(e: Evidence) -> str | None:
+    if names := e.cross_checks.not_stationary:
+        return f"an exact update of the stored fields moves {', '.join(names)}; {e.to_cross_barriers}"
+    return None
+
+
+def barriers_unchecked(e: Evidence) -> str | None:
+    unchecked = not e.ensemble.audit.crosses_barriers or e.ensemble.attrs.plain_hmc_draws
+    may_have_barriers = e.ensemble.theory.terms is None or e.estimates["binder"].mean > _ORDERED
+    if unchecked and may_have_barriers:
+        return "draws of format 1 were not audited across barriers, which this theory may have; sample in a new folder"
+    return None
+
+
+def wells_did_not_meet(e: Evidence) -> str | None:
+    """Enough chains with the reference moves start from every well themselves, and then R̂ shows this."""
+    audit, relies_on_audit = e.ensemble.audit, e.ensemble.flow_alone or e.ensemble.chains < _EVERY_START
+    if relies_on_audit and audit.crosses_barriers and remembers_start(audit):
+        found = "reference chains from different wells did not meet, so the wells' weights are unknown"
+        return f"{found}; {e.to_cross_barriers}"
+    return None
+
+
+def _agrees(estimate: Estimate, truth: float) -> bool:
     return abs(estimate.mean - truth) <= _SIGMAS * estimate.error
+
+
+Check = Callable[[Evidence], str | None]
+_OF_CHAINS: tuple[Check, ...] = (  # these need the slow observables' estimates
+    *(stood_still, too_few_samples, short_chains, chains_disagree, not_thermalized),
+    *(peaks_out_of_balance, identity_fails),
+)
+CHECKS: tuple[Check, ...] = (
+    *(flawed_weights, nonfinite_proposals, no_estimate, *_OF_CHAINS),
+    *(misses_rare_fields, unlike_reference, not_stationary, barriers_unchecked, wells_did_not_meet),
+)
+
+
+def problems(evidence: Evidence) -> list[str]:
+    """Return every reason to distrust the chains' estimates."""
+    skipped = _OF_CHAINS if no_estimate(evidence) else ()
+    return [problem for check in CHECKS if check not in skipped and (problem := check(evidence))]

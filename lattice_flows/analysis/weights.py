@@ -3,20 +3,32 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.table import Table
+from lattice_flows.analysis.table import mean_of
 
-_TAIL, _FIRST = 2**14, 2**16
-_HEAVY_TAIL = 0.7
+_TAIL = 2**14  # weights kept for the tail's fit, which takes 3√N of them
+_FIRST = 2**16  # weights kept for the bridge, whose other side has no more
+_HEAVY_TAIL = 0.7  # the index above which no practical number of draws gives a reliable mean (Vehtari et al.)
+_LARGE = 20  # times the mean; a weight below this does no harm, whatever the tail's shape
+_FAIR_ESS = 0.1
 MIN_EFFECTIVE = 100
+"""The fewest effective samples whose mean has a Gaussian error."""
+
+
+class Flaw(NamedTuple):
+    """Why estimates from some weights cannot be trusted."""
+
+    text: str
+    needs_only_more_draws: bool = False
 
 
 @dataclass(frozen=True)
-class Weights:
+class ImportanceWeights:
     """A summary of log-weights. −inf marks a proposal that was not finite, and NaN no proposal at all."""
 
     count: int
@@ -27,7 +39,7 @@ class Weights:
     first: np.ndarray  # the first proposals' weights over the mean
 
     @classmethod
-    def of(cls, slabs: Iterable[np.ndarray]) -> Weights:
+    def of(cls, slabs: Iterable[np.ndarray]) -> ImportanceWeights:
         count = nonfinite = 0
         top, first, log_sums = np.empty(0), np.empty(0), np.full(2, -np.inf)
         for slab in slabs:
@@ -54,7 +66,10 @@ class Weights:
 
     @property
     def tail_index(self) -> float:
-        """Pareto's k of the largest weights (Vehtari et al., arXiv:1507.02646): moments exist below order 1/k."""
+        """Pareto's k of the largest weights (Vehtari et al., arXiv:1507.02646): moments exist below order 1/k.
+
+        The tail is the largest 3√N weights, or the largest fifth. Unlike ArviZ, we do not pull k towards ½.
+        """
         size = int(min(self.count / 5, 3 * math.sqrt(self.count), self.largest.size - 1))
         excess = self.largest[-size:] - self.largest[-size - 1] if size >= 10 else np.zeros(1)
         quartile = excess[max(int(size / 4 + 0.5) - 1, 0) % len(excess)]
@@ -74,16 +89,17 @@ class Weights:
         The index alone would also condemn weights that all lie within a few percent of each other.
         """
         share = self.maximum**2 * self.ess / max(self.count, 1)  # of the largest weight in Σw²
-        return (self.tail_index > _HEAVY_TAIL and self.maximum > 20) or (share > 0.5 and self.maximum > 20)
+        return self.maximum > _LARGE and (self.tail_index > _HEAVY_TAIL or share > 0.5)
 
     @property
-    def flaw(self) -> str | None:
+    def flaw(self) -> Flaw | None:
         """Why estimates from these weights cannot be trusted, if they cannot."""
         if self.heavy_tailed:
             largest = f"largest {self.maximum:.3g} times the mean"
-            return f"the weights have a heavy tail (index {self.tail_index:.2f}, {largest})"
+            return Flaw(f"the weights have a heavy tail (index {self.tail_index:.2f}, {largest})")
         if not self.count * self.ess >= MIN_EFFECTIVE:
-            return f"the weights amount to fewer than {MIN_EFFECTIVE} effective samples"
+            text = f"the weights amount to fewer than {MIN_EFFECTIVE} effective samples"
+            return Flaw(text, needs_only_more_draws=self.ess > _FAIR_ESS)
         return None
 
     @property
@@ -91,10 +107,6 @@ class Weights:
         """log ⟨w⟩, with the error of independent draws."""
         error = math.sqrt(max(1 / self.ess - 1, 0) / max(self.count - 1, 1))
         return Estimate(self.log_mean, error, 0.5, 0.0)
-
-
-def _mean(series: np.ndarray) -> Estimate:
-    return Table([{"series": series}]).estimate("series")
 
 
 @dataclass(frozen=True)
@@ -107,7 +119,7 @@ class TargetSide:
     overlap: float = 0.0  # the independent fields that carry `log_z`, on the side that has fewer
 
     @classmethod
-    def of(cls, log_weight: np.ndarray, own: Weights) -> TargetSide:
+    def of(cls, log_weight: np.ndarray, own: ImportanceWeights) -> TargetSide:
         """`log_weight` is (chain, draw). Under the target p, ⟨w⟩/Z = 1/ESS, and Z = ⟨w/(w + c)⟩_q / ⟨1/(w + c)⟩_p.
 
         That bridge (Bennett, 1976) has bounded terms. The plain ⟨1/w⟩ would condemn a flow for being a little wide.
@@ -117,7 +129,7 @@ class TargetSide:
         if not np.isfinite(found).any() or math.isnan(own.log_mean):
             return cls(0.0, Estimate.unknown("the flow gives no finite weight"), 1.0)
         with np.errstate(all="ignore"):
-            relative, theirs = np.exp(found - own.log_mean), _mean(expit(own.log_mean - log_weight))
+            relative, theirs = np.exp(found - own.log_mean), mean_of(expit(own.log_mean - log_weight))
             ours = own.first / (own.first + 1)
             ratio = ours.mean() / theirs.mean
             error = math.hypot(theirs.error / theirs.mean, ours.std() / ours.mean() / math.sqrt(ours.size))
@@ -126,18 +138,18 @@ class TargetSide:
         overlap = 0.0 if theirs.reason else min(ours.sum(), theirs.mean * found.size / (2 * theirs.tau_int))
         return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()), float(overlap))
 
-    def flaw(self, own: Weights) -> str | None:
-        """Why the flow's own weights mislead, if they do."""
+    def flaw(self, own: ImportanceWeights) -> Flaw | None:
+        """Why the flow's own weights mislead, if they do. With so few fields, only a gross difference counts."""
         if self.missed > 0:
-            return (
+            return Flaw(
                 f"the flow misses part of the distribution: {self.missed:.1%} of the reference chains' fields "
                 "have weights far above any proposal's"
             )
-        if self.ess < own.ess / 4 and self.ess < 0.1:
-            return (
+        if self.ess < own.ess / 4 and self.ess < _FAIR_ESS:
+            return Flaw(
                 f"the ESS is {own.ess:.1%} on the flow's proposals but {self.ess:.1%} on the reference chains' fields"
             )
         gap = self.log_z.mean - own.log_mean
-        if own.ess > 0.2 and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + 0.05:
-            return f"log Z differs by {gap:.2f} between the flow's proposals and the reference chains' fields"
+        if own.ess > 2 * _FAIR_ESS and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + 0.05:
+            return Flaw(f"log Z differs by {gap:.2f} between the flow's proposals and the reference chains' fields")
         return None

@@ -2,25 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 
 import numpy as np
 
-from lattice_flows.bijections.affine import Affine
 from lattice_flows.bijections.base import Family, Raw, check_counts, rows
-from lattice_flows.bijections.cubic import CubicConjugation
-from lattice_flows.bijections.mixture import GaussianMixtureCDF
-from lattice_flows.bijections.rational import CubicRational
-from lattice_flows.bijections.sinh import SinhConjugation
-from lattice_flows.bijections.spline import RationalQuadraticSpline
+from lattice_flows.bijections.families import FAMILY_NAMES
 from lattice_flows.bijections.stack import Stack
 
 FAMILIES: dict[str, type[Family]] = {
-    "rational": CubicRational,
-    "sinh": SinhConjugation,
-    "cubic": CubicConjugation,
-    "affine": Affine,
-    "spline": RationalQuadraticSpline,
-    "mixture": GaussianMixtureCDF,
+    name: import_module(f"lattice_flows.bijections.families.{name}").FAMILY for name in FAMILY_NAMES
 }
 
 

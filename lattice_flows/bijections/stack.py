@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lattice_flows.bijections.affine import Affine
 from lattice_flows.bijections.base import Bijection, pytree
+from lattice_flows.bijections.families.affine import Affine
 
 _PRODUCT_BITS = 126  # normal float32 numbers span 2^±126
 _LARGE = 2**13  # entries of an array beside which a branch costs little

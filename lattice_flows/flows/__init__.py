@@ -1,10 +1,5 @@
-"""Normalizing flows, as flax.nnx modules."""
+"""Normalizing flows, as flax.nnx modules. The names in `__init__.pyi` are imported on first use."""
 
-from lattice_flows.flows.base import Flow
-from lattice_flows.flows.build import get_arrays, set_arrays
-from lattice_flows.flows.check import check_layer
-from lattice_flows.flows.checkerboard import Checkerboard
-from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.flows.zero_mode import ZeroMode
+import lazy_loader
 
-__all__ = ["Checkerboard", "Flow", "Multiscale", "ZeroMode", "check_layer", "get_arrays", "set_arrays"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

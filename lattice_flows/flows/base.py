@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections.normal import LOG_SQRT_2PI
-from lattice_flows.flows.variables import Fixed
+from lattice_flows.device.arrays import batch_first, batch_last, site_sum
+from lattice_flows.flows.site import log_normal
+from lattice_flows.flows.variables import Fixed, variables_by_path
 from lattice_flows.flows.zero_mode import ZeroMode
-from lattice_flows.theory.lattice import Shape, batch_first, batch_last, site_sum
+from lattice_flows.theory.lattice import Shape
 
 
 class PathSample(NamedTuple):
@@ -35,8 +37,8 @@ class Flow(nnx.Module):
     turned on, as it has inside training and sampling.
     """
 
-    architecture: ClassVar[str]
     shape: Shape
+    plan: str  # the digest of its plan
     scale: Fixed
     zero_mode: ZeroMode | None
 
@@ -53,6 +55,14 @@ class Flow(nnx.Module):
             raise ValueError(f"log_prob takes fields of shape (batch, *{self.shape}), not {phi.shape}")
         x = batch_last(phi).reshape(-1, len(phi)) / self.scale[...]
         return self._log_prob(x) - self._log_scale()
+
+    def stored(self) -> dict[str, nnx.Variable]:
+        """Return all that a model file holds of the flow, by the names and in the order of the page on files."""
+        zero_mode = {"zero_mode": self.zero_mode.raw} if self.zero_mode else {}
+        return {"scale": self.scale, **self._stored_layers(), **zero_mode}
+
+    def _stored_layers(self) -> dict[str, nnx.Variable]:
+        raise NotImplementedError
 
     def _sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "site batch"], Float[Array, " batch"]]:
         raise NotImplementedError
@@ -81,16 +91,12 @@ def path_sample(model: Any, key: PRNGKeyArray, count: int) -> PathSample:
     return PathSample(phi, jax.lax.stop_gradient(model).log_prob(phi))
 
 
-def log_normal(z: Array) -> Array:
-    """Return the standard normal log-density of each entry, less its constant."""
-    return -0.5 * z * z
+def trained_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Return the parameters of any model by name. Those of our own flows come in their order in a checkpoint."""
+    variables = model.stored() if isinstance(model, Flow) else variables_by_path(model)
+    return {name: variable for name, variable in variables.items() if isinstance(variable, nnx.Param)}
 
 
 def log_prior(z: Float[Array, "site batch"]) -> Float[Array, " batch"]:
     """Return the log-density of white noise."""
     return site_sum(log_normal(z)) - len(z) * LOG_SQRT_2PI
-
-
-def read_rows(x: Float[Array, "row batch"], rows: Array) -> Array:
-    """Return x[rows] for indices that are known to be in range."""
-    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,17 +1,15 @@
-"""A lattice flow from its settings, and a flow as plain arrays."""
+"""A lattice flow from its settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
-from lattice_flows.flows.multiscale import Multiscale, plan_tiers
-from lattice_flows.flows.tiers import Tier
+from lattice_flows.flows.multiscale import Multiscale
+from lattice_flows.flows.plan import plan_halves, plan_tiers
 from lattice_flows.theory.gaussian import FreeField
 
 
@@ -29,51 +27,18 @@ def build_flow(
     neighbours: Sequence[int],
     separation: Sequence[int],
     layers: int,
-    arrays: Mapping[str, np.ndarray] | None = None,
 ) -> Flow:
-    """Return an untrained flow that starts near the free field, or the flow that `arrays` were taken from.
-
-    The keywords are the keys of a configuration's [flow] section.
-    """
-    # Every layer ends in an affine map, so stacking more of those adds nothing.
+    """Return an untrained flow that starts near the free field. The keywords are those of [flow], and the seed."""
     families = [bijection[k % len(bijection)] for k in range(max(depth, len(bijection)))]
+    if set(families) == {"affine"}:  # a site function ends in an affine map, so more of those add nothing
+        families = []
     common: dict[str, Any] = {
-        "stack": StackSpec(tuple(families if set(families) != {"affine"} else ())),
+        "stack": StackSpec(families),
         "symmetric": symmetric,
         "zero_mode": zero_mode_position if zero_mode else None,
         "rng": np.random.default_rng(seed),
     }
-    flow: Flow
-    if architecture == Checkerboard.architecture:
-        flow = Checkerboard(free, layers=layers, neighbours=neighbours[0], width=width[0], **common)
-    elif arrays is None:
-        tiers, widths = plan_tiers(free.shape, neighbours=neighbours, separation=separation, width=width)
-        flow = Multiscale(free, tiers, widths, **common)
-    else:
-        # The stored masks are used as they are, so a model does not depend on how masks are chosen.
-        prefixes = [f"tiers/{k}" for k in range(sum(name.endswith("/tier/sites") for name in arrays))]
-        tiers = [Tier(*(arrays[f"{prefix}/tier/{table}"] for table in Tier._fields)) for prefix in prefixes]
-        widths = [arrays[f"{prefix}/conditioner/own/taps"].shape[1] - 1 for prefix in prefixes]
-        flow = Multiscale(free, tiers, widths, **common)
-    if arrays is not None:
-        set_arrays(flow, arrays)
-    return flow
-
-
-def get_arrays(module: nnx.Module) -> dict[str, np.ndarray]:
-    """Return every weight and table by its path."""
-    return {name: np.asarray(variable[...]) for name, variable in _variables(module).items()}
-
-
-def set_arrays(module: nnx.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    """Overwrite every weight and table with what `get_arrays` gave."""
-    variables = _variables(module)
-    if {name: v.shape for name, v in variables.items()} != {name: a.shape for name, a in arrays.items()}:
-        raise ValueError("the stored weights do not fit the flow's settings")
-    for name, variable in variables.items():
-        variable.set_value(jax.device_put(arrays[name]))
-
-
-def _variables(module: nnx.Module) -> dict[str, nnx.Variable]:
-    nodes = nnx.iter_graph(module)
-    return {"/".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)}
+    if architecture == "checkerboard":
+        return Checkerboard(free, plan_halves(free.shape, neighbours[0]), layers=layers, width=width[0], **common)
+    tiers = plan_tiers(free.shape, neighbours=neighbours, separation=separation, width=width)
+    return Multiscale(free, tiers, **common)

@@ -1,75 +1,64 @@
-"""The checkerboard flow."""
+"""The checkerboard flow (Gerdes and Cheng, arXiv:2601.10774):
+
+    white noise ─▶ a learnt scale for each Fourier mode ─▶ even sites given odd ─▶ odd given even ─▶ … ─▶ φ
+
+Each coupling layer has one stencil network and one head. The zero-mode bijection comes first or last.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections import StackSpec
-from lattice_flows.flows import noise
-from lattice_flows.flows.base import Flow, log_prior, read_rows
-from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
+from lattice_flows.device import noise
+from lattice_flows.device.arrays import read_rows, site_sum
+from lattice_flows.flows import site
+from lattice_flows.flows.base import Flow, log_prior
+from lattice_flows.flows.conditioner import STENCIL_REACH, Conditioner, Sizes, Start
+from lattice_flows.flows.plan import Halves, digest
 from lattice_flows.flows.spectrum import Spectrum
 from lattice_flows.flows.variables import fixed
 from lattice_flows.flows.zero_mode import ZeroMode
+from lattice_flows.records import by_path
 from lattice_flows.theory.gaussian import FreeField
-from lattice_flows.theory.lattice import coordinates, offsets_by_distance, site_index, site_sum
+
+_ZERO_MODE_STACK = ("sinh", "sinh", "rational", "rational", "affine")  # it may have to split one peak into two
 
 
 class Checkerboard(Flow):
-    """Coupling layers that move the even sites given the odd ones, then the odd given the even, and so on.
-
-    Each layer has one convolutional network, which sees the `neighbours` nearest sites of the other colour.
-    The layers start from Gaussian noise with a learnt spectrum.
-    """
-
-    architecture = "checkerboard"
+    """`halves` come from `plan.plan_halves`. `zero_mode` is that bijection's position, or None for none."""
 
     def __init__(
         self,
         free: FreeField,
+        halves: Halves,
         *,
         layers: int,
-        neighbours: int,
         width: int,
         stack: StackSpec,
         symmetric: bool,
         zero_mode: str | None,
         rng: np.random.Generator,
     ) -> None:
-        self.shape, self.symmetric = free.shape, symmetric
-        points, offsets = coordinates(free.shape), offsets_by_distance(free.shape)
-        colour = points.sum(1) % 2
-        odd_sides = any(side % 2 and side > 1 for side in free.shape)
-        # Across an odd side the colours do not alternate, so any offset may reach the other colour.
-        offsets = offsets[1 : 2 * neighbours + 1] if odd_sides else offsets[offsets.sum(1) % 2 == 1][:neighbours]
-        offsets = offsets if len(offsets) else points[:1]
-        # Each colour is an array of `half` rows; a stencil reads the other one, with a row of zeros after it.
-        half = (len(points) + 1) // 2 if not odd_sides else int(np.bincount(colour).max())
-        sites, real = np.zeros((2, half), int), np.arange(half) < np.bincount(colour, minlength=2)[:, None]
-        sites[real] = np.argsort(colour, kind="stable")
-        row = np.zeros(len(points), int)
-        row[sites[real]] = np.flatnonzero(real)
-        near = site_index(points[sites][:, None] + offsets[:, None], free.shape)
-        stencil = np.where(colour[near] != np.arange(2)[:, None, None], row[near] % half, half)
-
-        self.scale = fixed(np.sqrt(free.spectrum.mean()))
-        self.sites, self.row_of_site = fixed(sites), fixed(row)
-        self.stencil, self.real = fixed(stencil), fixed(real)
-        self.zero_mode = ZeroMode(zero_mode, ("sinh", "sinh", "rational", "rational", "affine")) if zero_mode else None
+        self.shape, self.symmetric, self.scale = free.shape, symmetric, fixed(np.sqrt(free.spectrum.mean()))
+        self.plan = digest([halves.sites, halves.stencil])
+        self.sites, self.row_of_site = fixed(halves.sites), fixed(halves.row_of_site)
+        self.stencil, self.filled = fixed(halves.stencil), fixed(halves.filled)
+        self.zero_mode = ZeroMode(zero_mode, _ZERO_MODE_STACK) if zero_mode else None
         self.spectrum = Spectrum(free)
-        reach = 1 / np.maximum((offsets**2).sum(1), 1)
-        self.conditioner = Conditioner(
-            linear=np.zeros((layers, len(offsets))),
-            spread=np.ones(layers),
-            reach=np.tile(0.6 * reach / np.linalg.norm(reach), (layers, 1)),
-            sizes=Sizes(width, (width + 3) // 4, width),
-            stack=stack,
-            symmetric=symmetric,
-            heads=layers,
-            rng=rng,
-        )
+
+        # The spectrum makes the free field, so every layer starts as the identity.
+        reach = 1 / np.maximum((halves.offsets**2).sum(1), 1)
+        reach = np.tile(STENCIL_REACH * reach / np.linalg.norm(reach), (layers, 1))
+        start = Start(linear=np.zeros_like(reach), spread=np.ones(layers), reach=reach)
+        sizes = Sizes(width, bottleneck=(width + 3) // 4, head=width)
+        self.conditioner = Conditioner(start, sizes, stack, symmetric=symmetric, heads=layers, rng=rng)
+
+    def _stored_layers(self) -> dict[str, nnx.Variable]:
+        return by_path({"layers": self.conditioner.stored(), "spectrum": self.spectrum.log_scale})
 
     def _sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "site batch"], Float[Array, " batch"]]:
         z = noise.normal(key, (len(self.row_of_site), count), self.scale.dtype)
@@ -87,21 +76,22 @@ class Checkerboard(Flow):
         return log_prior(z) + first + scaling + log_det + last
 
     def _couple(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:
-        weights = self.conditioner.own_weights() | self.conditioner.head_weights()
-        colours = np.arange(len(weights["taps"])) % 2
+        """Apply all coupling layers, or undo them; return the fields and the log-determinant."""
+        weights = site.SiteWeights(self.conditioner.stencil_weights(), self.conditioner.head_weights())
+        colours = np.arange(len(weights.stencil.taps)) % 2  # that each layer moves
 
-        def layer(carry: tuple[Array, Array, Array], inputs: tuple[Weights, Array]) -> tuple[tuple, None]:
-            (active, frozen, total), (w, colour) = carry, inputs
+        def layer(carry: tuple[Array, Array, Array], inputs: tuple[site.SiteWeights, Array]) -> tuple[tuple, None]:
+            (active, frozen, total), (own_weights, colour) = carry, inputs
             seen = read_rows(jnp.pad(frozen, ((0, 1), (0, 0))), self.stencil[...][colour])
-            bijection = self.conditioner.bijection(w, seen.reshape(len(seen), -1))
+            bijection = site.bijection(self.conditioner.stack, own_weights, seen.reshape(len(seen), -1))
             moved, log_slope = (bijection.inverse if inverse else bijection.forward)(active.ravel())
-            log_det = site_sum(jnp.where(self.real[...][colour, :, None], log_slope.reshape(active.shape), 0))
-            return (frozen, moved.reshape(active.shape), total + log_det), None
+            log_det = site_sum(jnp.where(self.filled[...][colour, :, None], log_slope.reshape(active.shape), 0))
+            return (frozen, moved.reshape(active.shape), total + log_det), None  # the two change places
 
         first, last = (colours[-1], 0) if inverse else (0, colours[-1])
         halves = read_rows(x, self.sites[...])
         start = halves[first], halves[1 - first], jnp.zeros_like(x[0], float)
-        (frozen, moved, log_det), _ = jax.lax.scan(
-            jax.checkpoint(layer, prevent_cse=False), start, (weights, colours), reverse=inverse
-        )
-        return read_rows(jnp.concatenate([frozen, moved] if last else [moved, frozen]), self.row_of_site[...]), log_det
+        recomputed = jax.checkpoint(layer, prevent_cse=False)  # which is quicker than storing its features
+        (other, moved_last, log_det), _ = jax.lax.scan(recomputed, start, (weights, colours), reverse=inverse)
+        even, odd = (other, moved_last) if last else (moved_last, other)
+        return read_rows(jnp.concatenate([even, odd]), self.row_of_site[...]), log_det

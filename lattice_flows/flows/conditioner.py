@@ -1,129 +1,122 @@
-"""The network of a coupling layer: from the values on a stencil to a scalar bijection of the site at its centre.
+"""The weights of the site functions of one tier: how they start, and in which units they are learnt.
 
-Applied at every site of a mask, it is a convolutional network: one periodic convolution over the stencil, then
-pointwise layers. Every feature is either odd or even in the field, and so is every parameter of the bijection,
-which makes the layer commute with φ → −φ.
+An optimizer step moves every learnt number by about as much. So the matrices of `site` are learnt in units in which
+such a step does about as much to the density:
+
+    row m of T    = linear + spread · unit · taps₀        `linear` and `spread` are the mean's weights and the width
+    rows u of T   =                   unit · taps₁…       at the start; `unit` is small for a far neighbour, which
+    O             =          spread · odd                 matters little, and would otherwise only pick up noise
+    E             =                   even
+    A, B, C, D    =          2.5 · (head_odd, head_even, out_odd, out_even)
+
+At the start, taps₀, the first row of O, and the rows of C and D that feed the stack are zero. So a site is Gaussian,
+with mean `linear` · x and width `spread`. The other starting values only need to make the features differ, and to
+give them a size near 1, where t bends; within that, they were found by trial.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
-from jaxtyping import Float
 
-from lattice_flows.bijections import Affine, Stack, StackSpec
+from lattice_flows.bijections import StackSpec
+from lattice_flows.flows.site import HeadWeights, StencilWeights
 from lattice_flows.flows.variables import fixed, parameter
 
-Weights = dict[str, Array]
-_SHARED_GAIN = 2.5  # shared weights learn from many sites at once, so an optimizer step may move them further
+_HEAD_GAIN = 2.5  # a head learns from many sites at once, so an optimizer step may move it further
+_LEAST_REACH = 1e-3  # of the nearest neighbour's; no unit may vanish, since weights are divided by it
+STENCIL_REACH = 0.6
+"""The norm of a stencil's `reach`. The fields have a size near 1, so the features' random part is then about this."""
 
 
 class Sizes(NamedTuple):
-    """Features after the convolution, in the bottleneck (of each parity), and in the head."""
+    """The lengths of u, of each of o and e, and of u′."""
 
     width: int
     bottleneck: int
     head: int
 
 
+class Start(NamedTuple):
+    """The Gaussian that each network begins with, and how strongly each neighbour feeds its features then."""
+
+    linear: np.ndarray  # (network, neighbour)
+    spread: np.ndarray  # (network,)
+    reach: np.ndarray  # (network, neighbour)
+
+
 class Conditioner(nnx.Module):
-    """Several stencil networks, and the heads that turn their few outputs into a bijection.
-
-    A site's conditional density is exp(−V(φ)) times a smooth factor that a few cumulants of its surroundings
-    describe. Each stencil geometry has its own network for those; one head, shared by all, learns the shapes.
-
-    `linear` (network, neighbour) and `spread` (network,) give the mean and width at the start of training, and
-    `reach` (network, neighbour) how strongly each neighbour feeds the features then.
-    """
+    """Several stencil networks, and one head or one for each. Every array begins with the network or the head."""
 
     def __init__(
-        self,
-        *,
-        linear: np.ndarray,
-        spread: np.ndarray,
-        reach: np.ndarray,
-        sizes: Sizes,
-        stack: StackSpec,
-        symmetric: bool,
-        heads: int,
-        rng: np.random.Generator,
+        self, start: Start, sizes: Sizes, stack: StackSpec, *, symmetric: bool, heads: int, rng: np.random.Generator
     ) -> None:
         self.stack, self.symmetric = stack, symmetric
-        self.linear, self.spread = fixed(linear), fixed(spread)
-        (networks, neighbours), (width, bottleneck, head) = linear.shape, sizes
+        nearest = np.maximum(start.reach.max(1, keepdims=True), _LEAST_REACH)
+        unit = np.sqrt(np.maximum(start.reach / nearest, _LEAST_REACH))
+        self.linear, self.spread = fixed(start.linear), fixed(start.spread)
+        self.unit = fixed(np.pad(unit, self._room_for_bias, constant_values=1))
 
-        def random(*shape: int) -> np.ndarray:
-            return rng.normal(size=shape)
+        own = _starting_networks(start, sizes, rng)
+        own["taps"] = np.pad(own["taps"] / unit[:, None], ((0, 0), *self._room_for_bias))
+        shared = _starting_heads(heads, sizes, stack, rng)
+        self.own = nnx.Dict({name: parameter(matrix) for name, matrix in own.items()})
+        self.shared = nnx.Dict({name: parameter(matrix / _HEAD_GAIN) for name, matrix in shared.items()})
 
-        taps = np.zeros((networks, width + 1, neighbours + (not symmetric)))
-        # A far neighbour matters little, so its weights are learnt in small units and pick up little noise.
-        unit = np.sqrt(np.maximum(reach / np.maximum(reach.max(1, keepdims=True), 1e-3), 1e-3))
-        self.unit = fixed(np.pad(unit, ((0, 0), (0, int(not symmetric))), constant_values=1))
-        start = (
-            random(networks, width, neighbours) * reach[:, None] + 0.7 * random(networks, width, 1) * linear[:, None]
-        )
-        taps[:, 1:, :neighbours] = start / unit[:, None]
-        own = {"taps": taps}
-        n_odd, n_even = (bottleneck, bottleneck) if width else (1, 0)
-        if width:
-            later = np.arange(bottleneck)[:, None] > 0
-            own["odd"] = 0.1 * later * random(networks, bottleneck, width)
-            own["even"] = 0.1 * later * random(networks, bottleneck, width + 1)
-        shared = {
-            "head_odd": 0.3 * random(heads, head, n_odd),
-            "head_even": 0.5 * random(heads, head, n_even + 1),
-            "out_odd": np.zeros((heads, stack.n_odd + 2, head + 1)),
-            "out_even": np.zeros((heads, stack.n_even + 1, head + n_even + 1)),
-        }
-        shared["head_odd"][..., 0] = np.geomspace(0.4, 2, head)
-        shared["out_odd"][:, -1, -1] = 1.5  # the stack's centre starts near φ = 0, where the potential has its own
-        shared["out_even"][:, -1, head] = bool(width)
-        self.own = nnx.Dict({name: parameter(w) for name, w in own.items()})
-        self.shared = nnx.Dict({k: parameter(w / _SHARED_GAIN) for k, w in shared.items()})
+    @property
+    def _room_for_bias(self) -> tuple[tuple[int, int], ...]:
+        """The padding that gives an array of (network, neighbour) the bias's column, if T has one."""
+        return (0, 0), (0, 0 if self.symmetric else 1)
 
-    def own_weights(self) -> Weights:
-        """Return each stencil network's weights, with the fixed parts folded in, along a leading axis."""
-        weights = {name: value[...] for name, value in self.own.items()}
-        spread, linear = self.spread[...], self.linear[...]
-        # The mean is learnt in units of the width, which may be far smaller than the field.
-        taps, padding = weights["taps"] * self.unit[...][:, None], ((0, 0), (0, int(not self.symmetric)))
-        mean = taps[:, 0] * spread[:, None] + jnp.pad(linear, padding)
-        weights["taps"] = jnp.concatenate([mean[:, None], taps[:, 1:]], axis=1)
-        if "odd" in weights:
-            weights["odd"] = weights["odd"] * spread[:, None, None]
-        return weights | {"log_spread": jnp.log(spread)}
+    @property
+    def width(self) -> int:
+        return self.own["taps"].shape[1] - 1
 
-    def head_weights(self) -> Weights:
-        """Return each head's weights along a leading axis."""
-        return {name: _SHARED_GAIN * value[...] for name, value in self.shared.items()}
+    def stored(self) -> dict[str, nnx.Variable]:
+        """Return the arrays by their names in a file."""
+        own = {name: self.own[name] for name in ("even", "odd", "taps") if name in self.own}
+        shared = {name: self.shared[name] for name in ("head_even", "head_odd", "out_even", "out_odd")}
+        return own | shared | {"linear": self.linear, "spread": self.spread, "unit": self.unit}
 
-    def bijection(self, w: Weights, seen: Float[Array, "neighbour site"]) -> Stack:
-        """Return the bijection of each site, given the weights of one network and one head."""
-        features = dense(w["taps"], seen)
-        odd, even = features[:1], []
-        if "odd" in w:
-            u = features[1:]
-            t = 1 / jnp.sqrt(1 + u * u)
-            odd = dense(w["odd"], u * t) + odd * (np.arange(len(w["odd"])) == 0)[:, None]
-            even = [dense(w["even"], t - 0.7)]
-        u, v = dense(w["head_odd"], odd), dense(w["head_even"], *even)
-        t = 1 / jnp.sqrt(1 + u * u + v * v)
-        *raw_odd, shift, centre = jnp.unstack(dense(w["out_odd"], u * t, odd[:1]))
-        *raw_even, log_scale = jnp.unstack(dense(w["out_even"], t, *even))
-        last = Affine(log_scale + w["log_spread"], odd[0] + shift * jnp.exp(w["log_spread"]))
-        return Stack((Affine(0.0, centre), *self.stack.build(raw_even, raw_odd).layers, Affine(0.0, -centre), last))
+    def stencil_weights(self) -> StencilWeights:
+        """Return T, O and E of every network."""
+        spread = self.spread[...]
+        taps = self.own["taps"][...] * self.unit[...][:, None]
+        mean = taps[:, 0] * spread[:, None] + jnp.pad(self.linear[...], self._room_for_bias)
+        taps = jnp.concatenate([mean[:, None], taps[:, 1:]], axis=1)
+        if not self.width:
+            return StencilWeights(taps, None, None, jnp.log(spread))
+        odd = self.own["odd"][...] * spread[:, None, None]
+        return StencilWeights(taps, odd, self.own["even"][...], jnp.log(spread))
+
+    def head_weights(self) -> HeadWeights:
+        """Return A, B, C and D of every head."""
+        return HeadWeights(*(_HEAD_GAIN * self.shared[name][...] for name in HeadWeights._fields))
 
 
-def dense(weights: Array, *blocks: Array) -> Array:
-    """Multiply the rows of all blocks by the matrix; a column left over is the bias."""
-    *parts, bias = jnp.split(weights, np.cumsum([0, *map(len, blocks)])[1:].tolist(), axis=1)
-    # Anything below HIGHEST is TF32 on a GPU, where sampling and log_prob could then round differently.
-    terms = [
-        part * block if len(block) == 1 else jnp.matmul(part, block, precision=jax.lax.Precision.HIGHEST)
-        for part, block in zip(parts, blocks, strict=True)
-    ]
-    terms += [bias] if bias.size else []
-    return sum(terms[1:], terms[0])
+def _starting_networks(start: Start, sizes: Sizes, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    (networks, neighbours), (width, bottleneck, _) = start.linear.shape, sizes
+    # Each feature is a random mixture of the near neighbours, plus a random multiple of the mean.
+    mixture = rng.normal(size=(networks, width, neighbours)) * start.reach[:, None]
+    features = mixture + 0.7 * rng.normal(size=(networks, width, 1)) * start.linear[:, None]
+    weights = {"taps": np.pad(features, ((0, 0), (1, 0), (0, 0)))}
+    if width:
+        # The first rows feed the site's mean and width directly, and must not disturb them. The others start small.
+        size = 0.1 * (np.arange(bottleneck)[:, None] > 0)
+        weights["odd"] = size * rng.normal(size=(networks, bottleneck, width))
+        weights["even"] = size * rng.normal(size=(networks, bottleneck, width + 1))
+    return weights
+
+
+def _starting_heads(heads: int, sizes: Sizes, stack: StackSpec, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    width, bottleneck, hidden = sizes
+    n_odd, n_even = (bottleneck, bottleneck) if width else (1, 0)
+    head_odd = 0.3 * rng.normal(size=(heads, hidden, n_odd))
+    head_odd[..., 0] = np.geomspace(0.4, 2, hidden)  # the features bend at different sizes of the mean
+    head_even = 0.5 * rng.normal(size=(heads, hidden, n_even + 1))
+    out_odd = np.zeros((heads, stack.n_odd + 2, hidden + 1))
+    out_odd[:, -1, -1] = 1.5  # centre ≈ mean/spread, which puts the stack's middle at φ = 0, like the potential's
+    out_even = np.zeros((heads, stack.n_even + 1, hidden + n_even + 1))
+    out_even[:, -1, hidden] = 1 if width else 0  # log scale = e₀, so that each network can set its own width
+    return {"head_odd": head_odd, "head_even": head_even, "out_odd": out_odd, "out_even": out_even}

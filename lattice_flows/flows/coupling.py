@@ -1,4 +1,4 @@
-"""Coupling layers that draw each of their sites once, given sites drawn before."""
+"""The coupling layers of one tier: a loop that applies the site function to each of its sites once."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -9,159 +9,108 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from lattice_flows.bijections import StackSpec
 from lattice_flows.bijections.normal import LOG_SQRT_2PI
-from lattice_flows.flows.base import log_normal, read_rows
-from lattice_flows.flows.conditioner import Conditioner, Sizes, Weights
+from lattice_flows.device.arrays import read_rows, site_sum
+from lattice_flows.flows import site
+from lattice_flows.flows.conditioner import Conditioner
 from lattice_flows.flows.masks import ABSENT
-from lattice_flows.flows.tiers import Tier
+from lattice_flows.flows.packing import Rounds
+from lattice_flows.flows.site import HeadWeights, SiteWeights, StencilWeights
 from lattice_flows.flows.variables import fixed
-from lattice_flows.theory.gaussian import FreeField
-from lattice_flows.theory.lattice import site_index, site_sum
 
-Rows = Float[Array, "row batch"]
+SiteRows = Float[Array, "row batch"]
 ZERO_ROW, SIGN_ROW, FIRST_ROW = 0, 1, 2
 """A flow keeps its sites as rows in the order of drawing, after a row of zeros and a row for the peak's sign."""
 
 
 class _Round(NamedTuple):
-    weights: Weights
+    weights: StencilWeights  # of each piece's network
     rows: Array  # (piece, neighbour, site): where the stencils lie
-    inputs: Array  # (piece, site, batch): what the bijections act on
-    start: Array
+    inputs: Array  # (piece, site, batch): the noise to draw from, or the values to invert
+    start: Array  # the first row that it fills
 
 
 class TierCoupling(nnx.Module):
-    """The coupling layers of one tier, whose sites fill the rows from `start` on.
+    """A tier whose sites fill the rows from `start` on. With `signed`, every stencil begins with the sign's row.
 
-    With `signed`, the networks also see the sign row. With a width of 0, they see only the sum of the stencil.
+    Networks of width 0 see only the mean of their stencil.
     """
 
     def __init__(
-        self,
-        tier: Tier,
-        row_of_site: np.ndarray,
-        start: int,
-        *,
-        free: FreeField,
-        signed: bool,
-        sizes: Sizes,
-        stack: StackSpec,
-        symmetric: bool,
-        rng: np.random.Generator,
+        self, conditioner: Conditioner, rounds: Rounds, row_of_site: np.ndarray, start: int, *, signed: bool
     ) -> None:
-        self.start, self.pooled = start, sizes.width == 0
-        self.count = int((tier.sites != ABSENT).sum())
-        self.tier = nnx.Dict({name: fixed(table) for name, table in tier._asdict().items()})
-        rows = np.where(tier.stencil == ABSENT, ZERO_ROW, row_of_site[tier.stencil])
-        linear, spread = _gaussian_conditionals(tier.offsets, free, signed)
-        distance2 = (tier.offsets**2).sum(-1)
-        reach = distance2[:, :1] / np.where(distance2 > 0, distance2, np.inf)
-        reach = 0.6 * reach / np.maximum(np.linalg.norm(reach, axis=1, keepdims=True), 1)
+        self.conditioner, self.start, self.signed = conditioner, start, signed
+        rows = np.where(rounds.stencil == ABSENT, ZERO_ROW, row_of_site[rounds.stencil])
         if signed:
             rows = np.pad(rows, ((0, 0), (0, 0), (1, 0), (0, 0)), constant_values=SIGN_ROW)
-            reach = np.pad(reach, ((0, 0), (1, 0)), constant_values=0.3)
-        if self.pooled:
-            linear, reach = linear.sum(1, keepdims=True), reach[:, :1]
-        self.rows = fixed(rows)
-        self.conditioner = Conditioner(
-            linear=linear, spread=spread, reach=reach, sizes=sizes, stack=stack, symmetric=symmetric, heads=1, rng=rng
-        )
+        self.rows, self.network = fixed(rows), fixed(rounds.network)
+        self.is_padding = fixed(rounds.sites.reshape(-1, 1) == ABSENT)
+        self.count = int((rounds.sites != ABSENT).sum())
 
     @property
     def span(self) -> slice:
         """The rows that this tier fills, padding included."""
-        return slice(self.start, self.start + self.tier["sites"].size)
+        return slice(self.start, self.start + self.is_padding.size)
 
-    def draw(self, x: Rows, z: Rows, *, path: bool = False) -> tuple[Rows, Array]:
+    def draw(self, x: SiteRows, z: SiteRows, *, path: bool = False) -> tuple[SiteRows, Array]:
         """Fill this tier's rows of x with sites made from the noise z; return x and their log-density.
 
         With `path`, the log-density depends on the weights only through the sites.
         """
+        function: Callable = partial(site.draw_for_path_gradient if path else site.draw, self.conditioner.stack)
+        if path:  # computing a site's features again is quicker than storing them for the gradient
+            function = jax.checkpoint(function, prevent_cse=False)
+        head = _first(self.conditioner.head_weights())
 
-        def piece(weights: Weights, seen: Array, z: Array) -> tuple[Array, Array]:
-            y, log_slope = self.conditioner.bijection(weights, seen).forward(z)
-            if path:
-                # One Newton step from z inverts the map at fixed weights, exactly to first order.
-                frozen = self.conditioner.bijection(stop_gradient(weights), seen)
-                z = z + (y - frozen.forward(z)[0]) * stop_gradient(jnp.exp(-log_slope))
-                log_slope = frozen.forward(z)[1]
-            return y, log_normal(z) - log_slope
+        def fill(x: SiteRows, one: _Round) -> tuple[SiteRows, Array]:
+            y, log_q = self._apply(function, head, x, one)
+            return jax.lax.dynamic_update_slice_in_dim(x, y, one.start, 0, allow_negative_indices=False), log_q
 
-        def step(x: Rows, table: _Round) -> tuple[Rows, Array]:
-            y, log_q = self._round(jax.checkpoint(piece, prevent_cse=False) if path else piece, head, x, table)
-            return jax.lax.dynamic_update_slice_in_dim(x, y, table.start, 0, allow_negative_indices=False), log_q
-
-        head, tables = self._tables(z, together=False)
-        x, log_q = jax.lax.scan(step, x, tables)
+        x, log_q = jax.lax.scan(fill, x, self._rounds(z, together=False))
         return x, self._total(log_q)
 
-    def invert(self, x: Rows, *, together: bool = False) -> tuple[Rows, Array]:
+    def invert(self, x: SiteRows, *, together: bool = False) -> tuple[SiteRows, Array]:
         """Return the noise behind this tier's sites, and their log-density given the earlier rows.
 
         `together` takes all rounds at once, which is faster for a small tier.
         """
-
-        def piece(weights: Weights, seen: Array, y: Array) -> tuple[Array, Array]:
-            z, log_slope = self.conditioner.bijection(weights, seen).inverse(y)
-            return z, log_normal(z) + log_slope
-
-        head, tables = self._tables(x[self.span], together=together)
-        z, log_q = jax.lax.map(lambda table: self._round(piece, head, x, table), tables)
+        function, head = partial(site.invert, self.conditioner.stack), _first(self.conditioner.head_weights())
+        rounds = self._rounds(x[self.span], together=together)
+        z, log_q = jax.lax.map(lambda one: self._apply(function, head, x, one), rounds)
         return z.reshape(-1, x.shape[1]), self._total(log_q)
 
-    def _tables(self, inputs: Rows, *, together: bool) -> tuple[Weights, _Round]:
-        """Return the head's weights, and the tables of all rounds."""
-        network, rows = self.tier["network"][...], self.rows[...]
+    def _rounds(self, inputs: SiteRows, *, together: bool) -> _Round:
+        """Return all rounds, along a leading axis."""
+        network, rows = self.network[...], self.rows[...]
         if together:
             network, rows = (table.reshape(1, -1, *table.shape[2:]) for table in (network, rows))
-        weights = jax.tree.map(lambda w: w[network], self.conditioner.own_weights())
+        weights = jax.tree.map(lambda of_networks: of_networks[network], self.conditioner.stencil_weights())
         starts = jnp.arange(self.start, self.span.stop, len(inputs) // len(rows), dtype=jnp.int32)
-        return _first(self.conditioner.head_weights()), _Round(
-            weights, rows, inputs.reshape(*network.shape, rows.shape[-1], -1), starts
-        )
+        return _Round(weights, rows, inputs.reshape(*network.shape, rows.shape[-1], -1), starts)
 
-    def _round(self, piece: Callable, head: Weights, x: Rows, table: _Round) -> tuple[Rows, Rows]:
-        """Apply `piece` to every piece of one round."""
+    def _apply(self, function: Callable, head: HeadWeights, x: SiteRows, one: _Round) -> tuple[SiteRows, SiteRows]:
+        """Apply a site function to every piece of one round."""
 
-        def apply(weights: Weights, rows: Array, inputs: Array) -> tuple[Array, Array]:
-            seen = (
-                reduce(jnp.add, map(partial(read_rows, x), rows))[None] / len(rows)
-                if self.pooled
-                else read_rows(x, rows)
-            )
-            return piece(weights | head, seen.reshape(len(seen), -1), inputs.ravel())
+        def to_piece(weights: StencilWeights, rows: Array, inputs: Array) -> tuple[Array, Array]:
+            if self.conditioner.width:
+                seen = read_rows(x, rows)
+            else:  # added one by one, the rows are never stored
+                seen = reduce(jnp.add, (read_rows(x, row) for row in rows))[None] / len(rows)
+            return function(SiteWeights(weights, head), seen.reshape(len(seen), -1), inputs.ravel())
 
-        arguments = table.weights, table.rows, table.inputs
-        moved, log_q = jax.vmap(apply)(*arguments) if len(table.rows) > 1 else apply(*_first(arguments))
+        pieces = one.weights, one.rows, one.inputs
+        moved, log_q = jax.vmap(to_piece)(*pieces) if len(one.rows) > 1 else to_piece(*_first(pieces))
         return moved.reshape(-1, x.shape[1]), log_q.reshape(-1, x.shape[1])
 
     def _total(self, log_q: Array) -> Array:
         """Sum the log-densities of all sites but the padding."""
-        sites = self.tier["sites"][...]
-        if self.count < sites.size:
-            log_q = jnp.where(sites.reshape(-1, 1) == ABSENT, 0, log_q.reshape(sites.size, -1))
+        rows = self.is_padding.size
+        if self.count < rows:
+            log_q = jnp.where(self.is_padding[...], 0, log_q.reshape(rows, -1))
         return site_sum(log_q) - self.count * LOG_SQRT_2PI
 
 
 def _first(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], tree)
-
-
-def _gaussian_conditionals(offsets: np.ndarray, free: FreeField, signed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the free field's conditional mean, as weights on each stencil, and its conditional width."""
-    covariance = free.covariance.ravel() / free.rms**2
-    points = np.pad(offsets, ((0, 0), (0, 1), (0, 0)))  # the site itself comes last
-    present = np.pad(offsets.any(-1), ((0, 0), (0, 1)), constant_values=True)
-    joint = covariance[site_index(points[:, :, None] - points[:, None], free.shape)]
-    if signed:
-        joint = np.pad(joint, ((0, 0), (1, 0), (1, 0)), constant_values=free.mean / free.rms)
-        joint[:, 0, 0] = 1
-        present = np.pad(present, ((0, 0), (1, 0)), constant_values=True)
-    joint = joint * (present[:, :, None] & present[:, None])
-    seen, cross = joint[:, :-1, :-1], joint[:, :-1, -1]
-    linear = np.linalg.solve(seen + 1e-12 * np.eye(seen.shape[1]), cross[..., None])[..., 0]
-    return linear, np.sqrt(1 - (linear * cross).sum(1))

@@ -1,19 +1,29 @@
 """Coarse-to-fine masks: the order in which sites are drawn, and the drawn sites that each one sees.
 
-Level 0 is the lattice, and each further level keeps every other coordinate of the one before, down to one site.
-The sites that a level adds to the next coarser one are drawn in steps, each a set of sites that lie far enough
-apart to be nearly independent.
+Level 0 is the lattice, and each further level keeps every other coordinate of the one before, down to one site. The
+coarsest level is drawn first. On 8×8, these levels add the sites:
+
+    3 · 1 · 2 · 1 ·      The sites marked · are the final step. All their neighbours are drawn by then,
+    · 0 · 0 · 0 · 0      and given those, they are independent of each other.
+    1 · 1 · 1 · 1 ·
+    · 0 · 0 · 0 · 0      A level adds three sites to each cell of the coarser one. The cells' centres come
+    2 · 1 · 2 · 1 ·      first, being farthest from what is drawn, and then the two kinds of edge.
+    · 0 · 0 · 0 · 0
+    1 · 1 · 1 · 1 ·      Sites that are drawn together cannot see each other. So each kind is split into
+    · 0 · 0 · 0 · 0      *steps* by a colouring of the cells, in which like colours lie far apart.
+
+A site's *stencil* is the nearest sites of earlier steps.
 """
 
-import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from lattice_flows.theory.lattice import Shape, coordinates, offsets_by_distance, shortest, site_index
+from lattice_flows.flows.colouring import colour_ranks
+from lattice_flows.theory.lattice import Shape, coordinates, offsets_by_distance, shortest, site_index, unit_offsets
 
 ABSENT = -1
+"""In a table of sites, the place of one that is not there."""
 
 
 class Step(NamedTuple):
@@ -24,15 +34,53 @@ class Step(NamedTuple):
     offsets: np.ndarray  # (site, neighbour, axis); zero where absent
 
 
-def level_axes(shape: Shape) -> list[list[np.ndarray]]:
+class Level(NamedTuple):
+    """A grid within the lattice, and the sites that it adds to the next coarser one."""
+
+    number: int
+    axes: list[np.ndarray]  # the lattice's coordinates that it keeps along each axis
+    places: np.ndarray  # (site, axis): where the added sites lie in the grid
+    sites: np.ndarray  # (site,): their index in the lattice
+
+    @property
+    def extent(self) -> np.ndarray:
+        return np.array([len(axis) for axis in self.axes])
+
+
+def final_step(shape: Shape) -> Step:
+    """Return the odd sites, less those that touch another across the boundary of an odd side."""
+    points, sides = coordinates(shape), np.array(shape)
+    on_seam = ((points == sides - 1) & (sides % 2 == 1) & (sides > 1)).any(1)
+    sites = np.flatnonzero((points.sum(1) % 2 == 1) & ~on_seam)
+    units = np.array(unit_offsets(shape), int).reshape(-1, len(shape))
+    offsets = np.tile(np.concatenate([units, -units]), (len(sites), 1, 1))
+    return Step(sites, site_index(points[sites, None] + offsets, shape), offsets)
+
+
+def levels(shape: Shape) -> list[Level]:
+    """Return the levels, coarsest first. Together they add all sites but those of the final step."""
+    taken = np.zeros(np.prod(shape), bool)
+    taken[final_step(shape).sites] = True
+    found = []
+    for number, axes in reversed(list(enumerate(_level_axes(shape)))):
+        places = coordinates([len(axis) for axis in axes])
+        points = np.stack([axis[place] for axis, place in zip(axes, places.T, strict=True)], 1)
+        sites = site_index(points, shape)
+        new = ~taken[sites]
+        found.append(Level(number, axes, places[new], sites[new]))
+        taken[sites] = True
+    return found
+
+
+def _level_axes(shape: Shape) -> list[list[np.ndarray]]:
     """Return the coordinates that each level keeps along each axis, finest level first."""
-    levels = []
+    found = []
     axes = [np.arange(side) for side in shape]
     while True:
         axes = [_widest_gap_last(axis, side) for axis, side in zip(axes, shape, strict=True)]
-        levels.append(axes)
+        found.append(axes)
         if max(map(len, axes)) == 1:
-            return levels
+            return found
         axes = [axis[::2] for axis in axes]
 
 
@@ -44,89 +92,52 @@ def _widest_gap_last(axis: np.ndarray, side: int) -> np.ndarray:
     return np.roll(axis, np.argmax(gaps[::-1]))
 
 
-def final_step(shape: Shape) -> Step:
-    """The odd sites, less those that touch another across the boundary: given the rest they are independent."""
-    points, sides = coordinates(shape), np.array(shape)
-    seam = ((points == sides - 1) & (sides % 2 == 1) & (sides > 1)).any(1)
-    sites = np.flatnonzero((points.sum(1) % 2 == 1) & ~seam)
-    units = np.eye(len(shape), dtype=int)[sides > 1]
-    offsets = np.tile(np.concatenate([units, -units]), (len(sites), 1, 1))
-    return Step(sites, site_index(points[sites, None] + offsets, shape), offsets)
+def level_steps(level: Level, shape: Shape, drawn: np.ndarray, *, neighbours: int, separation: int) -> list[Step]:
+    """Return the steps of a level, and mark its sites in `drawn`, which has a flag for each site of the lattice.
 
-
-def level_steps(shape: Shape, settings: Callable[[int], tuple[int, int]]) -> dict[int, list[Step]]:
-    """Return the steps of every level, coarsest first, for all sites but those of the final step.
-
-    `settings(level)` gives the number of neighbours seen, and the least squared distance between the sites of
-    one step, in units of the next coarser level's spacing.
+    `separation` is the least squared distance between the sites of one step, in cells of the coarser level.
     """
-    drawn = np.zeros(np.prod(shape), bool)
-    final = np.isin(np.arange(len(drawn)), final_step(shape).sites)
-    levels: dict[int, list[Step]] = {}
-    for level, axes in reversed(list(enumerate(level_axes(shape)))):
-        neighbours, separation = settings(level)
-        extent = np.array([len(axis) for axis in axes])
-        index = coordinates(extent)
-        points = np.stack([axis[i] for axis, i in zip(axes, index.T, strict=True)], 1)
-        sites = site_index(points, shape)
-        new = np.flatnonzero(~drawn[sites] & ~final[sites])
-        cells, corner = (extent + 1) // 2, index[new] % 2
-        colour = _colour_ranks(cells, separation)[site_index(index[new] // 2, cells)]
-        order = np.stack([corner.sum(1) % 2, -corner.sum(1), site_index(corner, [2] * len(shape)), colour], 1)
-        kinds, step_of = np.unique(order, axis=0, return_inverse=True)
-        # At least one site in 2^d is drawn already, so the stencil lies among these.
-        candidates = offsets_by_distance(extent)[: 2 * neighbours * 2 ** len(shape)]
-        levels[level] = []
-        for members in (new[step_of == k] for k in range(len(kinds))):
-            near = site_index(index[members, None] + candidates, extent)
-            offsets = shortest(points[near] - points[members, None], shape)
-            levels[level].append(_nearest(sites[members], sites[near], offsets, drawn, neighbours))
-            drawn[sites[members]] = True
-    return levels
+    cells, corner = (level.extent + 1) // 2, level.places % 2
+    colour = colour_ranks(cells, separation)[site_index(level.places // 2, cells)]
+    # In any dimension, the corners with an even number of odd coordinates come first, and among them the farthest.
+    odd_coordinates = corner.sum(1)
+    order = np.stack([odd_coordinates % 2, -odd_coordinates, site_index(corner, [2] * len(shape)), colour], 1)
+    kinds, step_of_site = np.unique(order, axis=0, return_inverse=True)
+    # One site in 2^d is drawn already. Twice the number that this calls for leaves room for uneven gaps.
+    candidates = offsets_by_distance(level.extent)[: 2 * neighbours * 2 ** len(shape)]
+    steps = []
+    for number in range(len(kinds)):
+        members = step_of_site == number
+        stencil, offsets = _nearest_drawn(level, shape, level.places[members], candidates, drawn, neighbours)
+        steps.append(Step(level.sites[members], stencil, offsets))
+        drawn[level.sites[members]] = True
+    return steps
 
 
-def _nearest(sites: np.ndarray, near: np.ndarray, offsets: np.ndarray, drawn: np.ndarray, count: int) -> Step:
-    padding = max(count - near.shape[1], 0)
-    near = np.pad(np.where(drawn[near], near, ABSENT), ((0, 0), (0, padding)), constant_values=ABSENT)
-    offsets = np.pad(offsets, ((0, 0), (0, padding), (0, 0))) * (near != ABSENT)[..., None]
-    distance = np.where(near == ABSENT, np.inf, (offsets**2).sum(-1))
-    chosen = np.arange(len(sites))[:, None], np.argsort(distance, axis=1, kind="stable")[:, :count]
-    return Step(sites, near[chosen], offsets[chosen])
+def _nearest_drawn(
+    level: Level, shape: Shape, places: np.ndarray, candidates: np.ndarray, drawn: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `count` nearest drawn sites around each place, and the offsets to them.
 
+    The `candidates` are offsets within the level's grid. Of two that lie equally far, the earlier is taken.
+    """
+    # Along one axis, a candidate depends on one coordinate of the place alone, so small tables serve all places.
+    near = np.zeros((len(places), len(candidates)), int)
+    distance2, offset_tables = np.zeros_like(near), []
+    for mu, (axis, side) in enumerate(zip(level.axes, shape, strict=True)):
+        used, row = np.unique(places[:, mu], return_inverse=True)
+        reached = axis[(used[:, None] + candidates[:, mu]) % len(axis)]
+        offset = shortest(reached - axis[used, None], [side])
+        near = near * side + reached[row]
+        distance2 += (offset**2)[row]
+        offset_tables.append((offset, row[:, None]))
 
-def _colour_ranks(cells: np.ndarray, separation: int) -> np.ndarray:
-    """Colour a periodic grid so that like colours lie √separation apart, and rank the colours to fill it evenly."""
-    points = coordinates(cells)
-    colour = np.unique(_colouring(cells, separation), return_inverse=True)[1]
-    first, sizes = points[np.unique(colour, return_index=True)[1]], np.bincount(colour)
-    crowding, rank = np.zeros(len(first)), np.zeros(len(first), int)
-    for position in range(len(first)):
-        chosen = np.argmin(crowding.round(9))
-        rank[chosen] = position
-        distance2 = (shortest(points - first[chosen], cells) ** 2).sum(1)
-        crowding += np.bincount(colour, np.maximum(distance2, 1e-4) ** -2.0) / sizes
-        crowding[chosen] = np.inf
-    return rank[colour]
-
-
-def _colouring(cells: np.ndarray, separation: int) -> np.ndarray:
-    """Use few colours, and prefer translation-invariant ones, whose sites can all share one network."""
-    points = coordinates(cells)
-    blocks = np.stack([_axis_colours(n, int(np.ceil(np.sqrt(separation))))[i] for n, i in zip(cells, points.T)], 1)  # noqa: B905
-    periods = blocks.max(0) + 1
-    distance2 = (shortest(points, cells) ** 2).sum(1)
-    too_near = points[(distance2 > 0) & (distance2 < separation)]
-    for count in range(2, periods.prod() * (2 if (cells % periods).any() else 1)):
-        divisors = np.gcd(cells, count)
-        strides = coordinates(divisors) * (count // divisors)  # all linear colourings that close around the lattice
-        valid = (too_near @ strides.T % count != 0).all(0)
-        if valid.any():
-            return points @ strides[valid.argmax()] % count
-    return site_index(blocks, periods)
-
-
-def _axis_colours(cells: int, period: int) -> np.ndarray:
-    """Count along an axis in blocks at least `period` long: equal ones if possible."""
-    length = next(itertools.chain((n for n in range(period, 2 * period) if cells % n == 0), [period]))
-    starts = np.linspace(0, cells, max(cells // length, 1), endpoint=False).round().astype(int)
-    return np.arange(cells) - starts[np.searchsorted(starts, np.arange(cells), side="right") - 1]
+    distance2[~drawn[near]] = distance2.max() + 1
+    columns = np.arange(len(candidates))
+    chosen = np.sort(distance2 * len(columns) + columns, axis=1)[:, :count] % len(columns)  # a fast stable argsort
+    stencil = np.take_along_axis(near, chosen, axis=1)
+    present = drawn[stencil]
+    offsets = np.stack([table[row, chosen] * present for table, row in offset_tables], -1)
+    missing = count - chosen.shape[1]
+    stencil = np.pad(np.where(present, stencil, ABSENT), ((0, 0), (0, missing)), constant_values=ABSENT)
+    return stencil, np.pad(offsets, ((0, 0), (0, missing), (0, 0)))

@@ -1,6 +1,12 @@
-"""The coarse-to-fine flow."""
+"""The coarse-to-fine flow. It draws a few distant sites, then those between them, and so on, each site once:
 
-import itertools
+    q(φ) = [Σ_s P(s) q(coarse sites | s)] · Π_later sites q(φ(x) | its stencil)
+
+The sign s = ±1 is drawn first, and the coarse tier sees it. So each of the mixture's two components can be one peak of
+a two-peaked theory, with no gap to stretch over. The zero-mode bijection acts on the coarse tier too, and every later
+site sees its result.
+"""
+
 from collections.abc import Sequence
 
 import jax
@@ -11,68 +17,63 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections import StackSpec
-from lattice_flows.flows import noise
-from lattice_flows.flows.base import Flow, PathSample, log_prior, read_rows
-from lattice_flows.flows.conditioner import Sizes
+from lattice_flows.device import noise
+from lattice_flows.device.arrays import read_rows
+from lattice_flows.flows.base import Flow, PathSample, log_prior
+from lattice_flows.flows.conditioner import Conditioner, Sizes
 from lattice_flows.flows.coupling import FIRST_ROW, SIGN_ROW, TierCoupling
-from lattice_flows.flows.masks import ABSENT, Step, final_step, level_steps
-from lattice_flows.flows.tiers import Tier, check_partition, pack
+from lattice_flows.flows.free_start import free_start
+from lattice_flows.flows.masks import ABSENT
+from lattice_flows.flows.packing import check_partition, pack
+from lattice_flows.flows.plan import Tier, digest_of_tiers
 from lattice_flows.flows.variables import fixed, parameter
 from lattice_flows.flows.zero_mode import ZeroMode
+from lattice_flows.records import by_path
 from lattice_flows.theory.gaussian import FreeField
-from lattice_flows.theory.lattice import Shape
 
-_COARSE_SITES = 32
+# Every site pays for these, so they are small. The final tier holds half of all sites, and has only one input.
 _BOTTLENECK, _HEAD, _FINAL_HEAD = 2, 6, 4
+_ZERO_MODE_STACK = ("rational", "rational")  # the sign makes the two peaks, so this need only shape them
 
 
 class Multiscale(Flow):
-    """Draws a few distant sites, then those between them, and so on, each site once, at O(V) cost.
-
-    The first few sites, the coarse tier, also see a random sign, and their density is the mixture over its two
-    values. So each component can be one peak of a two-peaked theory, with no gap to stretch over. The
-    zero-mode bijection acts on the coarse tier too, and every finer site sees its result.
-
-    `tiers` come from `plan_tiers`, with the width of each one's networks.
-    """
-
-    architecture = "multiscale"
+    """`tiers` come from `plan.plan_tiers`. `zero_mode` is that bijection's position, or None for none."""
 
     def __init__(
         self,
         free: FreeField,
         tiers: Sequence[Tier],
-        widths: Sequence[int],
         *,
         stack: StackSpec,
         symmetric: bool,
         zero_mode: str | None,
         rng: np.random.Generator,
     ) -> None:
-        self.shape, self.symmetric = free.shape, symmetric
-        check_partition(list(tiers), int(np.prod(free.shape)))
-        sites = np.concatenate([tier.sites.ravel() for tier in tiers])
-        row_of_site = FIRST_ROW + np.argsort(sites, kind="stable")[(sites == ABSENT).sum() :]
-        starts = FIRST_ROW + np.cumsum([0, *(tier.sites.size for tier in tiers)])
-        self.scale = fixed(free.rms)
-        self.row_of_site = fixed(row_of_site)
-        self.site_of_row = fixed(np.maximum(sites, 0))
+        self.shape, self.symmetric, self.scale = free.shape, symmetric, fixed(free.rms)
+        self.plan = digest_of_tiers((tier.sites, tier.network, tier.stencil) for tier in tiers)
+        self.geometries = nnx.List(fixed(tier.offsets) for tier in tiers)
         self.log_odds = fixed(np.zeros((1, 1))) if symmetric else parameter(np.full((1, 1), free.log_odds))
-        self.zero_mode = ZeroMode(zero_mode, ("rational", "rational")) if zero_mode else None
-        self.tiers = nnx.List(
-            TierCoupling(
-                tier,
-                row_of_site,
-                int(starts[k]),
-                free=free,
-                signed=k == 0,
-                sizes=Sizes(width, _BOTTLENECK, _HEAD if width else _FINAL_HEAD),
-                stack=stack,
-                symmetric=symmetric,
-                rng=rng,
-            )
-            for k, (tier, width) in enumerate(zip(tiers, widths, strict=True))
-        )
+        self.zero_mode = ZeroMode(zero_mode, _ZERO_MODE_STACK) if zero_mode else None
+
+        packed = [pack(tier) for tier in tiers]
+        check_partition(packed, int(np.prod(free.shape)))
+        site_of_row = np.concatenate([rounds.sites.ravel() for rounds in packed])
+        real_rows = np.flatnonzero(site_of_row != ABSENT)
+        row_of_site = FIRST_ROW + real_rows[np.argsort(site_of_row[real_rows])]
+        self.row_of_site, self.site_of_row = fixed(row_of_site), fixed(np.maximum(site_of_row, 0))
+
+        self.tiers, first_row = nnx.List[TierCoupling](), FIRST_ROW
+        for tier, rounds in zip(tiers, packed, strict=True):
+            signed = first_row == FIRST_ROW
+            start = free_start(tier.offsets, free, signed=signed, averaged=not tier.width)
+            sizes = Sizes(tier.width, _BOTTLENECK, _HEAD if tier.width else _FINAL_HEAD)
+            conditioner = Conditioner(start, sizes, stack, symmetric=symmetric, heads=1, rng=rng)
+            self.tiers.append(TierCoupling(conditioner, rounds, row_of_site, first_row, signed=signed))
+            first_row += rounds.sites.size
+
+    def _stored_layers(self) -> dict[str, nnx.Variable]:
+        tiers = {f"tier{number}": tier.conditioner.stored() for number, tier in enumerate(self.tiers)}
+        return ({} if self.symmetric else {"log_odds": self.log_odds}) | by_path(tiers)
 
     def path_sample(self, key: PRNGKeyArray, count: int) -> PathSample:
         """Sample for the path gradient in one sweep, with no second pass through the inverse."""
@@ -83,87 +84,59 @@ class Multiscale(Flow):
         return self._draw(key, count, path=False)[:2]
 
     def _draw(self, key: PRNGKeyArray, count: int, *, path: bool) -> tuple[Array, Array, Array]:
+        """Return the sites, their log q, and the sign."""
         coarse, dtype = self.tiers[0], self.scale.dtype
 
         def white(rows: slice) -> Array:
             return noise.normal(key, (rows.stop - rows.start, count), dtype, skip=rows.start * count)
 
-        z = white(slice(SIGN_ROW, coarse.span.stop))
-        threshold = jax.scipy.special.ndtri(jax.nn.sigmoid(self.log_odds[0, 0])) if not self.symmetric else 0
-        sign, z = jnp.where(z[0] < threshold, 1, -1).astype(dtype), z[1:]
-
-        moved, log_det = self._move_zero_mode("latent", z)
-        rows, log_q = coarse.draw(_with_sign(sign, jnp.zeros_like(z)), moved)
-        sites, field_log_det = self._move_zero_mode("field", rows[FIRST_ROW:])
-        if path:
-            log_q = jax.lax.stop_gradient(self)._coarse_log_prob(sites)
-        else:
-            log_q += log_prior(z) - log_prior(moved) - log_det - field_log_det + self._log_choice(sign)
-            log_q = jnp.logaddexp(log_q, self._component_log_prob(sites, -sign))
-
+        sites, log_q, sign = self._draw_coarse(white(slice(SIGN_ROW, coarse.span.stop)), path=path)
         x = jnp.zeros((self.tiers[-1].span.stop, count), dtype).at[coarse.span].set(sites)
         for tier in self.tiers[1:]:
             x, tier_log_q = tier.draw(x, white(tier.span), path=path)
             log_q += tier_log_q
         return read_rows(x, self.row_of_site[...]), log_q, sign
 
+    def _draw_coarse(self, z: Array, *, path: bool) -> tuple[Array, Array, Array]:
+        """Turn the first row of noise into the sign, and the others into the coarse sites."""
+        threshold = 0 if self.symmetric else jax.scipy.special.ndtri(jax.nn.sigmoid(self.log_odds[0, 0]))
+        sign, z = jnp.where(z[0] < threshold, 1, -1).astype(z.dtype), z[1:]
+        moved, latent_log_det = self._move_zero_mode("latent", z)
+        rows, log_q = self.tiers[0].draw(_as_rows(sign, jnp.zeros_like(z)), moved)
+        sites, field_log_det = self._move_zero_mode("field", rows[FIRST_ROW:])
+        if path:
+            return sites, jax.lax.stop_gradient(self)._coarse_log_prob(sites), sign
+        # The tier took `moved` for white noise, but the noise was z.
+        log_q += log_prior(z) - log_prior(moved) - latent_log_det - field_log_det + self._log_choice(sign)
+        return sites, jnp.logaddexp(log_q, self._component_log_prob(sites, -sign)), sign
+
     def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:
-        rows = _with_sign(jnp.zeros_like(x[0]), read_rows(x, self.site_of_row[...]))
-        return sum((tier.invert(rows)[1] for tier in self.tiers[1:]), self._coarse_log_prob(rows[self.tiers[0].span]))
+        rows = _as_rows(jnp.zeros_like(x[0]), read_rows(x, self.site_of_row[...]))
+        log_q = self._coarse_log_prob(rows[self.tiers[0].span])
+        for tier in self.tiers[1:]:
+            log_q += tier.invert(rows)[1]
+        return log_q
 
     def _coarse_log_prob(self, sites: Array) -> Array:
+        """Return the mixture's log-density. Both components go through the tier as one batch."""
         signs = jnp.repeat(jnp.array([1, -1], sites.dtype), sites.shape[1])
-        return jnp.logaddexp(*jnp.split(self._component_log_prob(jnp.tile(sites, 2), signs), 2))
+        plus, minus = jnp.split(self._component_log_prob(jnp.tile(sites, 2), signs), 2)
+        return jnp.logaddexp(plus, minus)
 
     def _component_log_prob(self, sites: Array, sign: Array) -> Array:
         """Return the joint log-density of a sign and the coarse sites."""
         sites, field_log_det = self._move_zero_mode("field", sites, inverse=True)
-        moved, log_q = self.tiers[0].invert(_with_sign(sign, sites), together=True)
+        moved, log_q = self.tiers[0].invert(_as_rows(sign, sites), together=True)
         if self.zero_mode is not None and self.zero_mode.position == "latent":
-            z, log_det = self.zero_mode.inverse(moved)
-            log_q += log_prior(z) - log_prior(moved) + log_det
+            z, latent_log_det = self.zero_mode.inverse(moved)
+            log_q += log_prior(z) - log_prior(moved) + latent_log_det
         return log_q + field_log_det + self._log_choice(sign)
 
     def _log_choice(self, sign: Array) -> Array:
+        """Return log P(s)."""
         return jax.nn.log_sigmoid(sign * self.log_odds[0, 0].astype(float))
 
 
-def _with_sign(sign: Array, sites: Array) -> Array:
+def _as_rows(sign: Array, sites: Array) -> Array:
+    """Put the row of zeros and the sign's row before the sites."""
     return jnp.concatenate([jnp.zeros_like(sign)[None], sign[None], sites])
-
-
-def plan_tiers(
-    shape: Shape, *, neighbours: Sequence[int], separation: Sequence[int], width: Sequence[int]
-) -> tuple[list[Tier], list[int]]:
-    """Return the tiers of a lattice in the order of drawing, and the width of each.
-
-    The settings are listed by level, finest first, and the last entry serves all coarser levels.
-    """
-
-    def at(values: Sequence[int], level: int) -> int:
-        return values[min(level, len(values) - 1)]
-
-    counts = {
-        level: sum(len(step.sites) for step in steps) for level, steps in level_steps(shape, lambda _: (1, 1)).items()
-    }
-    drawn = dict(zip(counts, itertools.accumulate(counts.values()), strict=True))
-    first = min(level for level, total in drawn.items() if total <= _COARSE_SITES)
-    depth = max(map(len, (neighbours, separation, width))) - 1
-
-    def tier_of(level: int) -> int | None:
-        return None if level >= first else min(level, depth)
-
-    def settings(level: int) -> tuple[int, int]:
-        if level >= first:
-            return max(drawn[first] - 1, 1), _COARSE_SITES**2
-        most = drawn[min(level, depth)] - 1
-        return min(at(neighbours, level), most), at(separation, level)
-
-    tiers, widths = [], []
-    for kind, levels in itertools.groupby(level_steps(shape, settings).items(), lambda item: tier_of(item[0])):
-        steps: list[Step] = [step for _, steps in levels for step in steps]
-        if steps:
-            tiers.append(pack(steps))
-            widths.append(width[-1] if kind is None else at(width, kind))
-    final = final_step(shape)
-    return ([*tiers, pack([final])], [*widths, 0]) if len(final.sites) else (tiers, widths)

@@ -1,13 +1,35 @@
-"""Starting a flow from one that was trained at other couplings or on another lattice."""
+"""Starting a flow from one that was trained at other couplings or on another lattice.
+
+Near a critical point all levels look alike, so each tier learns from the old tier at the same place, counted from the
+finest. Tiers that the old lattice did not have learn from its coarsest:
+
+    old   coarse           level 1   level 0   final
+            │          ┌──────┤         │        │
+    new   coarse   level 2 level 1   level 0   final
+
+Within a tier, each network takes the weights of the old network whose stencil is most like its own, in units of the
+stencils' own spacing. Each tap goes to the neighbour at the same offset. The head is copied.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from lattice_flows.flows.base import Flow
-from lattice_flows.flows.build import get_arrays, set_arrays
 from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
-from lattice_flows.flows.coupling import TierCoupling
+from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.multiscale import Multiscale
+from lattice_flows.flows.variables import assign
+
+_SPACING_PENALTY = 1e-3  # for each factor of 2; it only decides between stencils that are otherwise equally alike
+
+
+class Match(NamedTuple):
+    """Where the new networks' weights come from."""
+
+    network: np.ndarray  # (new network,): the old one
+    column: np.ndarray  # (new network, neighbour): the same neighbour in the old one's stencil, or ABSENT
 
 
 def transfer(old: Flow, new: Flow, *, scale: float) -> None:
@@ -16,78 +38,99 @@ def transfer(old: Flow, new: Flow, *, scale: float) -> None:
     if old.zero_mode is not None and new.zero_mode is not None and old.zero_mode.position == new.zero_mode.position:
         new.zero_mode.raw[...] = old.zero_mode.raw[...]
     if isinstance(old, Checkerboard) and isinstance(new, Checkerboard):
-        _copy(old.conditioner, new.conditioner)
+        _copy(old.conditioner, new.conditioner, _in_order(old.conditioner, new.conditioner))
         new.spectrum.adopt(old.spectrum)
-        return
-    assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
-    # The coarse and final tiers have their own kind. Those between pair off from the finest, as far as they go.
-    between, taught = list(new.tiers[1:-1])[::-1], list(old.tiers[1:-1])[::-1]
-    pairs = [(taught[min(k, len(taught) - 1)], tier) for k, tier in enumerate(between) if taught]
-    if len(old.tiers) > 1 and len(new.tiers) > 1:
-        pairs.append((old.tiers[-1], new.tiers[-1]))
-    for source, tier in [*pairs, (old.tiers[0], new.tiers[0])]:
-        _transfer_tier(source, tier, signed=tier is new.tiers[0])
+    else:
+        assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
+        for pupil, teacher in teachers(len(old.tiers), len(new.tiers)).items():
+            _transfer_tier(old, teacher, new, pupil)
 
 
-def _transfer_tier(old: TierCoupling, new: TierCoupling, *, signed: bool) -> None:
-    ours, theirs = np.asarray(new.tier["offsets"][...]), np.asarray(old.tier["offsets"][...])
-    if old.conditioner.own["taps"].shape[1] != new.conditioner.own["taps"].shape[1]:
+def teachers(old_tiers: int, new_tiers: int) -> dict[int, int]:
+    """Return the number of the old tier that each new one learns from, if any does."""
+    found = {0: 0}
+    if old_tiers > 1 and new_tiers > 1:
+        found[new_tiers - 1] = old_tiers - 1
+    if old_tiers > 2:
+        found |= {pupil: max(pupil + old_tiers - new_tiers, 1) for pupil in range(1, new_tiers - 1)}
+    return found
+
+
+def _transfer_tier(old: Multiscale, teacher: int, new: Multiscale, pupil: int) -> None:
+    source, target = old.tiers[teacher].conditioner, new.tiers[pupil].conditioner
+    old_offsets, new_offsets = np.asarray(old.geometries[teacher][...]), np.asarray(new.geometries[pupil][...])
+    if source.width != target.width:
         return  # a level of another width, which the smaller lattice did not have, starts afresh
-    if new.pooled or np.array_equal(ours, theirs):
-        _copy(old.conditioner, new.conditioner)
+    if not target.width or np.array_equal(old_offsets, new_offsets):
+        _copy(source, target, _in_order(source, target))
         return
-    network, column = _match(ours, theirs)
-    if signed:
-        column = np.pad(np.where(column < 0, -1, column + 1), ((0, 0), (1, 0)))
-    _copy(old.conditioner, new.conditioner, network, column)
+    network, column = match_stencils(old_offsets, new_offsets)
+    if new.tiers[pupil].signed:  # the sign is the first column of both
+        column = np.pad(np.where(column == ABSENT, ABSENT, column + 1), ((0, 0), (1, 0)))
+    _copy(source, target, Match(network, column))
 
 
-def _match(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each of our stencils, return their most alike, and where that has each of our neighbours, or −1.
+def _in_order(old: Conditioner, new: Conditioner) -> Match:
+    """Match the first with the first, the second with the second, and so on."""
+    (networks, neighbours), (old_networks, old_neighbours) = new.linear.shape, old.linear.shape
+    column = np.where(np.arange(neighbours) < old_neighbours, np.arange(neighbours), ABSENT)
+    return Match(np.minimum(np.arange(networks), old_networks - 1), np.tile(column, (networks, 1)))
 
-    Stencils are compared in units of their own spacing, so a new coarser level learns from the one below it.
+
+def match_stencils(old: np.ndarray, new: np.ndarray) -> Match:
+    """Match geometries given as (network, neighbour, axis).
+
+    A stencil is taken as a vector with the entry 1/distance² at each offset that it has. Two stencils are the more
+    alike, the smaller the angle between those vectors.
     """
+    (old_reduced, old_spacing), (new_reduced, new_spacing) = _in_own_spacing(old), _in_own_spacing(new)
+    both = np.concatenate([offsets.reshape(-1, offsets.shape[-1]) for offsets in (old_reduced, new_reduced)])
+    offsets, labels = np.unique(both, axis=0, return_inverse=True)
+    old_labels, new_labels = np.split(labels, [old[..., 0].size])
+    old_labels, new_labels = old_labels.reshape(old.shape[:2]), new_labels.reshape(new.shape[:2])
+    entries = offsets.any(1) / np.maximum((offsets**2).sum(1), 1)  # an absent neighbour has the offset 0
 
-    def reduced(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        spacing = np.maximum(np.gcd.reduce(offsets.reshape(len(offsets), -1), axis=1), 1)
-        return (offsets // spacing[:, None, None]).reshape(-1, offsets.shape[-1]), spacing
+    def unit_vectors(labels: np.ndarray) -> np.ndarray:
+        vectors = np.zeros((len(labels), len(offsets)))
+        np.put_along_axis(vectors, labels, entries[labels], axis=1)
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        return vectors / np.where(lengths > 0, lengths, 1)
 
-    (a, our_spacing), (b, their_spacing) = reduced(ours), reduced(theirs)
-    points, kind = np.unique(np.concatenate([a, b]), axis=0, return_inverse=True)
-    our_kind, their_kind = kind[: len(a)].reshape(ours.shape[:2]), kind[len(a) :].reshape(theirs.shape[:2])
-    importance = points.any(1) / np.maximum((points**2).sum(1), 1)
-
-    def profile(kinds: np.ndarray) -> np.ndarray:
-        dense = np.zeros((len(kinds), len(points)))
-        np.put_along_axis(dense, kinds, importance[kinds], axis=1)
-        return dense / np.maximum(np.linalg.norm(dense, axis=1, keepdims=True), 1e-30)
-
-    likeness = profile(our_kind) @ profile(their_kind).T - 1e-3 * abs(np.log2(our_spacing[:, None] / their_spacing))
-    network = likeness.argmax(1)
-    same = (our_kind[:, :, None] == their_kind[network][:, None]) & ours.any(-1, keepdims=True)
-    return network, np.where(same.any(-1), same.argmax(-1), -1)
+    cosines = unit_vectors(new_labels) @ unit_vectors(old_labels).T
+    network = (cosines - _SPACING_PENALTY * abs(np.log2(new_spacing[:, None] / old_spacing))).argmax(1)
+    same_offset = (new_labels[:, :, None] == old_labels[network][:, None]) & new.any(-1, keepdims=True)
+    return Match(network, np.where(same_offset.any(-1), same_offset.argmax(-1), ABSENT))
 
 
-def _copy(
-    old: Conditioner, new: Conditioner, network: np.ndarray | None = None, column: np.ndarray | None = None
-) -> None:
-    """Copy the weights, taking each network and each of its stencil's columns from the given place."""
-    theirs, ours = get_arrays(old), get_arrays(new)
-    count, neighbours = ours["linear"].shape
-    network = np.minimum(np.arange(count), len(theirs["linear"]) - 1) if network is None else network
-    if column is None:
-        column = np.tile(
-            np.where(np.arange(neighbours) < theirs["linear"].shape[1], np.arange(neighbours), -1), (count, 1)
-        )
-    learnt = {name: np.asarray(value)[network] for name, value in old.own_weights().items()}
-    taps = np.take_along_axis(learnt["taps"], np.maximum(column, 0)[:, None], axis=2) * (column >= 0)[:, None]
-    # A stencil that has lost some neighbours must still answer a uniform field as it did.
-    lost = learnt["taps"][..., : theirs["linear"].shape[1]].sum(2, keepdims=True) - taps.sum(2, keepdims=True)
-    spare = (ours["unit"][:, :neighbours] > ours["unit"].min()) | (column >= 0)
-    taps += lost * (spare / np.maximum(spare.sum(1, keepdims=True), 1))[:, None]
-    arrays = {name: value[network] if name.startswith(("own/", "spread")) else value for name, value in theirs.items()}
-    arrays |= {"linear": taps[:, 0], "unit": ours["unit"], "own/taps": np.zeros_like(ours["own/taps"])}
-    arrays["own/taps"][:, 1:, :neighbours] = taps[:, 1:] / ours["unit"][:, None, :neighbours]
+def _in_own_spacing(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each geometry in units of its greatest common divisor, and that divisor."""
+    spacing = np.maximum(np.gcd.reduce(offsets.reshape(len(offsets), -1), axis=1), 1)
+    return offsets // spacing[:, None, None], spacing
+
+
+def _copy(old: Conditioner, new: Conditioner, match: Match) -> None:
+    """Give the new networks the old ones' matrices T, O and E, and the new head the old one's."""
+    theirs, ours = ({name: np.array(array[...]) for name, array in each.stored().items()} for each in (old, new))
+    neighbours = match.column.shape[1]
+    unit = ours["unit"][:, :neighbours]
+    taps = _moved_taps(old, match, is_present=unit > ours["unit"].min())  # an absent neighbour has the least unit
+
+    ours |= {name: theirs[name] for name in old.shared}
+    ours |= {name: theirs[name][match.network] for name in ("odd", "even", "spread") if name in theirs}
+    ours["linear"], ours["taps"] = taps[:, 0], np.zeros_like(ours["taps"])  # the learnt mean is the new start
+    ours["taps"][:, 1:, :neighbours] = taps[:, 1:] / unit[:, None]
     if not old.symmetric and not new.symmetric:
-        arrays["own/taps"][..., -1] = theirs["own/taps"][network, :, -1]
-    set_arrays(new, arrays)
+        ours["taps"][..., -1] = theirs["taps"][match.network, :, -1]  # the bias
+    assign(new.stored(), ours)
+
+
+def _moved_taps(old: Conditioner, match: Match, is_present: np.ndarray) -> np.ndarray:
+    """Return T on the new stencils, without its bias."""
+    learnt = np.asarray(old.stencil_weights().taps)[match.network, :, : old.linear.shape[1]]
+    is_matched = match.column != ABSENT
+    taps = np.take_along_axis(learnt, np.maximum(match.column, 0)[:, None], axis=2) * is_matched[:, None]
+    # A stencil that has lost some neighbours must still answer a uniform field as it did, so the rest share their taps.
+    lost = learnt.sum(2, keepdims=True) - taps.sum(2, keepdims=True)
+    heirs = is_present | is_matched
+    shares = heirs / np.maximum(heirs.sum(1, keepdims=True), 1)
+    return (taps + lost * shares[:, None]).astype(taps.dtype)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from lattice_flows.bijections import Stack, StackSpec
 from lattice_flows.flows.variables import parameter
 
-_GAIN = 4.0
+_GAIN = 4.0  # its few weights must move far, and learn from every field, so an optimizer step counts more
 
 
 class ZeroMode(nnx.Module):
@@ -32,7 +32,7 @@ class ZeroMode(nnx.Module):
 
     def curve(self) -> dict[str, ArrayLike]:
         """Return f on a grid, as `u` and `f`."""
-        u = np.linspace(-8, 8, 161, dtype=self.raw.dtype)
+        u = np.linspace(-8, 8, 161, dtype=self.raw.dtype)  # u has a size near 1, or a few in a broken phase
         return {"u": u, "f": jax.jit(lambda self: self.bijection().forward(u)[0])(self)}
 
     def forward(self, x: Float[Array, "site batch"]) -> tuple[Array, Array]:

@@ -1,1 +1,1 @@
-"""Markov chain kernels, and the driver that runs them on all devices."""
+"""The moves, and the driver that runs them on all devices. `algorithms` and `results` import no JAX."""

@@ -1,13 +1,12 @@
 """The audit: reference chains that know nothing of the flow, excursions from them, and the flow's weights of both.
 
 The weights of a flow's own proposals cannot reveal what it misses. Those of the reference chains' fields can, and
-the excursions reach what is too rare for those chains too. `analysis.audit` reads the result.
+the excursions reach what is too rare for those chains too. `analysis.reference` reads the result.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,76 +14,87 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
+from lattice_flows.device.compiling import on_chains
+from lattice_flows.device.streams import stream
+from lattice_flows.device.trees import Packed
+from lattice_flows.records import below, by_path
+from lattice_flows.sampling.algorithms import HMC, AuditSize
 from lattice_flows.sampling.excursions import Scout
-from lattice_flows.sampling.parallel import Packed, on_chains, stream
+from lattice_flows.sampling.moves.base import Phi, Target
+from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
+from lattice_flows.sampling.moves.proposals import log_weight_of_given, log_weight_of_proposed
+from lattice_flows.sampling.recording import Instruments, Measurement
+from lattice_flows.sampling.results import Audit, Excursions
 from lattice_flows.sampling.sampler import Block, Sampler
-from lattice_flows.sampling.state import Observables, Target
 from lattice_flows.theory import Theory
 from lattice_flows.theory.landscape import Landscape
-from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.theory.measurements import slice_sums
 
-Arrays = dict[str, np.ndarray]
-Pause = Callable[[Callable[[], Arrays]], None]
-"""Called now and then with a function that returns the arrays from which an audit can go on."""
+AuditCheckpoint = Mapping[str, np.ndarray]
+"""The arrays from which an audit can go on; empty for a new one."""
+Pause = Callable[[Callable[[], AuditCheckpoint]], None]
+"""Called now and then with a function that returns a checkpoint."""
 
-_EXCURSION_STRIDE = 16  # draws between the fields that excursions start from
+_EXCURSION_STRIDE = 16  # draws between the fields that excursions start from, as one costs many trajectories
 _COMMON = 0.05  # a sector with a larger share shows in the reference chains, and needs no excursions
-_MAX_MISMATCH = 0.02
+_MAX_MISMATCH = 0.02  # in log q; a weight is then right to 2%, and rounding stays far below that
 
 
-def _sizes(volume: int) -> tuple[int, int, int]:
-    """Return the chains, the draws of each, and their thermalization, which near a critical point grows slowly."""
-    chains = 32 if volume <= 2**12 else 16
-    return chains, int(np.clip(2**21 // (chains * volume), 16, 128)), round(160 * max(volume / 2**12, 1) ** 0.2)
+class _Weighed(NamedTuple):
+    """Some given fields, and as many fresh proposals."""
+
+    measurement: Measurement  # of the given ones
+    target_log_weight: Array  # of the given ones
+    log_weight: Array  # of the proposals
+    mismatch: Array  # their log_prob less the log q that they came with
 
 
-def audit(
+def run_audit(
     theory: Theory,
-    model: Any,
+    flow: Any,
+    instruments: Instruments,
     landscape: Landscape,
     seed: int,
-    saved: Mapping[str, np.ndarray],
+    saved: AuditCheckpoint,
     pause: Pause,
-    observables: Observables | None = None,
-) -> Arrays:
-    """Return the audit's arrays, which all begin with the chain. Without a model, the weights are NaN.
+) -> Audit:
+    """Audit a flow, or with None only the theory, going on from what was `saved`."""
+    size, key = AuditSize.of(theory.volume), stream(seed, "audit")
+    lengths = {"chains": size.chains, "thermalization": size.thermalization, "batch": 1, "thin": 1}
+    sampler = Sampler(theory, HMC, instruments, flow=None, landscape=landscape, key=key, **lengths)
+    weigh = partial(on_chains, _weigh, _problem(theory, flow, instruments), key)
+    state = sampler.restore(below("state", saved)) if saved else sampler.start()
+    so_far, scout = below("found", saved), None
 
-    `saved` is empty, or what `pause` was offered in an earlier call.
-    """
-    (chains, draws, thermalization), key = _sizes(theory.volume), stream(seed, "audit")
-    settings = {"chains": chains, "batch": 1, "thermalization": thermalization, "thin": 1}
-    sampler = Sampler(theory, None, algorithm="hmc", landscape=landscape, key=key, observables=observables, **settings)
-    problem, scout = Packed.of((Target.of(theory, observables), model)), None
-    found: dict[str, list[np.ndarray]] = defaultdict(list)
-    found |= {name.removeprefix("found/"): list(rows) for name, rows in saved.items() if name.startswith("found/")}
+    def checkpoint(block: Block) -> AuditCheckpoint:
+        return by_path({"state": sampler.export(block.state), "found": so_far, "next_draw": np.array(block.stop)})
 
-    def note(prefix: str, values: Arrays) -> None:
-        for name, value in values.items():
-            found[prefix + name].append(value)
-
-    def export(block: Block) -> Arrays:
-        so_far = {f"found/{name}": np.array(rows) for name, rows in found.items()}
-        return sampler.export(block.state) | so_far | {"next_draw": np.array(block.stop)}
-
-    for block in sampler.blocks(sampler.restore(saved or None), int(saved.get("next_draw", -thermalization)), draws):
-        for number, phi in enumerate(block.series["fields/phi"].swapaxes(0, 1), block.first):
-            own, _, values = on_chains(_weigh, problem, key, number, phi)
-            del values["slice_power"]
-            note("", values | {"log_weight": own} | _slice_moments(phi))
+    for block in sampler.blocks(state, int(saved.get("next_draw", -size.thermalization)), size.draws):
+        for number, phi in enumerate(block.draws.phi.swapaxes(0, 1), block.first):
+            excursions = {}
             if number % _EXCURSION_STRIDE == 0:
-                scout = scout or Scout(theory, landscape.terrain, sampler.tuning(block.state), key)
+                tuning = sampler.on_host(block.state.moves[HybridMonteCarlo.name])
+                scout = scout or Scout(theory, landscape.terrain, tuning, key)
                 for kind, (moved, log_share) in scout.excursions(phi, number).items():
-                    values = on_chains(_weigh, problem, key, number, moved.astype(np.float32))[2]
-                    note(f"excursions/{kind}/", values | {"log_share": log_share})
-        pause(partial(export, block))
-    arrays = _condensed({name: np.stack(rows, 1) for name, rows in found.items()})
-    return arrays | {"start": landscape.starts(chains), "signature": theory.signature[None]}
+                    (observables, power), log_weight, *_ = weigh(number, moved.astype(np.float32))
+                    excursions[kind] = Excursions(observables, log_weight, log_share, power)
+            (observables, _), target_log_weight, log_weight, _ = weigh(number, phi)
+            _append(so_far, Audit(log_weight, target_log_weight, observables, excursions, _slice_moments(phi)))
+        pause(partial(checkpoint, block))
+
+    found = Audit.from_paths(so_far)
+    return found._replace(
+        excursions={kind: _averaged(one) for kind, one in found.excursions.items() if _is_rare(one)},
+        slice_moments=so_far["slice_moments"].mean(1),
+        start=landscape.starts(size.chains),
+        signature=theory.signature()[None],
+    )
 
 
-def check_consistency(theory: Theory, model: Any) -> None:
+def check_consistency(theory: Theory, flow: Any, instruments: Instruments) -> None:
     """Raise unless `sample` and `log_prob` give the same density on the devices in use."""
-    blank = np.zeros((_sizes(theory.volume)[0], *theory.shape), np.float32)
-    mismatch = on_chains(_weigh, Packed.of((Target.of(theory, None), model)), stream(0, "audit"), 0, blank)[1]
+    blank = np.zeros((AuditSize.of(theory.volume).chains, *theory.field_shape), np.float32)  # as the audit compiled it
+    mismatch = on_chains(_weigh, _problem(theory, flow, instruments), stream(0, "audit"), 0, blank).mismatch
     typical = np.median(np.where(np.isnan(mismatch), np.inf, abs(mismatch)))
     if typical > _MAX_MISMATCH:
         raise FloatingPointError(
@@ -93,36 +103,46 @@ def check_consistency(theory: Theory, model: Any) -> None:
         )
 
 
-def _weigh(objects: tuple[Target, Any], key: PRNGKeyArray, given: Array) -> tuple[Array, Array, dict[str, Array]]:
-    """Return the log-weights of fresh proposals, their log_prob less their log q, and the given fields' values."""
-    target, model = objects
-    fields = target.chains(given)
-    values = {"slice_power": fields.values.pop("slice_power")}
-    values |= {f"observables/{name}": value for name, value in fields.values.items()}
-    if model is None:
+def _problem(theory: Theory, flow: Any, instruments: Instruments) -> Packed:
+    return Packed.of((Target(theory.action_pytree(), flow=flow), instruments))
+
+
+def _weigh(objects: tuple[Target, Instruments], key: PRNGKeyArray, given: Phi) -> _Weighed:
+    target, instruments = objects
+    if target.flow is None:
         nothing = jnp.full(len(given), jnp.nan)
-        return nothing, nothing, values | {"target_log_weight": nothing}
-    phi, log_q = model.sample(key, len(given))
-    own_log_prob, log_prob = model.log_prob(jnp.concatenate([phi.astype(given.dtype), given])).reshape(2, -1)
-    own, theirs = -target.action(phi.astype(float)) - log_q, fields.log_weight - log_prob
-    values["target_log_weight"] = jnp.where(jnp.isfinite(theirs), theirs, jnp.inf)
-    return jnp.where(jnp.isfinite(own), own, -jnp.inf), own_log_prob - log_q, values
+        return _Weighed(instruments.measure(given), nothing, nothing, nothing)
+    proposed, log_q = target.flow.sample(key, len(given))
+    both = jnp.concatenate([proposed.astype(given.dtype), given])  # so that the inverse is compiled once
+    log_prob_of_proposed, log_prob_of_given = target.flow.log_prob(both).reshape(2, -1)
+    return _Weighed(
+        instruments.measure(given),
+        log_weight_of_given(target, given, log_prob_of_given),
+        log_weight_of_proposed(target, proposed, log_q),
+        log_prob_of_proposed - log_q,
+    )
 
 
-def _slice_moments(phi: np.ndarray) -> Arrays:
+def _append(series: dict[str, np.ndarray], one_draw: Audit) -> None:
+    """Add one draw of every chain to arrays that begin with (chain, draw)."""
+    for path, values in by_path(one_draw).items():
+        series[path] = np.concatenate([series[path], values[:, None]], 1) if path in series else values[:, None]
+
+
+def _slice_moments(phi: np.ndarray) -> np.ndarray:
     """Return the second and fourth moments of the mean over a slice, whose ratio shows whether it has two peaks."""
-    means = np.moveaxis(phi, 1 + longest_axes(phi.shape[1:])[0], 1).reshape(len(phi), max(phi.shape[1:]), -1).mean(2)
-    return {"slice_moments": np.stack([(means.astype(float) ** n).mean(1) for n in (2, 4)], 1)}
+    sums = slice_sums(phi)[0].astype(float)
+    means = sums * sums.shape[1] / phi[0].size
+    return np.stack([(means**2).mean(1), (means**4).mean(1)], 1)
 
 
-def _condensed(arrays: Arrays) -> Arrays:
-    """Drop the excursions into common sectors, and average what is only needed on average."""
-    arrays["slice_moments"] = arrays["slice_moments"].mean(1)
-    for prefix in [name.removesuffix("log_share") for name in arrays if name.endswith("log_share")]:
-        share = np.exp(np.minimum(arrays[f"{prefix}log_share"], 50))
-        if 0 < share.mean() < _COMMON:
-            power = np.nan_to_num(arrays[f"{prefix}slice_power"])
-            arrays[f"{prefix}slice_power"] = np.tensordot(share / share.sum(), power)[None]
-        else:
-            arrays = {name: array for name, array in arrays.items() if not name.startswith(prefix)}
-    return arrays
+def _is_rare(excursions: Excursions) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(0 < np.exp(excursions.log_share).mean() < _COMMON)
+
+
+def _averaged(excursions: Excursions) -> Excursions:
+    """Only the sector's mean of the slices' power is ever needed."""
+    share = np.exp(excursions.log_share)
+    mean_power = np.tensordot(share / share.sum(), np.nan_to_num(excursions.slice_power))
+    return excursions._replace(slice_power=mean_power[None])

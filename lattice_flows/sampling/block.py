@@ -1,6 +1,10 @@
-"""Many draws of one algorithm as a single compiled call, with the chains split over the devices."""
+"""Many draws of one algorithm as a single compiled call, with the chains split over the devices.
 
-import math
+    a call  =  some batches;    a batch  =  one step of each move in the schedule, and its record
+
+A batch of the flow alone makes many draws, and any other makes one.
+"""
+
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,139 +14,111 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import PRNGKeyArray
 
-from lattice_flows.sampling.barriers import cross_barriers
-from lattice_flows.sampling.hmc import Tuning, adapt, hmc_step
-from lattice_flows.sampling.metropolis import metropolis_step
-from lattice_flows.sampling.parallel import AXIS, SHARED, SPLIT, Packed, device_key, live_chains
-from lattice_flows.sampling.state import Chains, Target, select
-from lattice_flows.theory.measurements import mode_power
-
-SPECTRUM_STRIDE = 16
-"""Draws between Fourier transforms of the whole field."""
-
-Series = dict[str, Array]
-"""Arrays that begin with (draw, chain), by their path in an ensemble file."""
-_PROPOSED = ("magnetization", "phi2", "phi4", "action_density", "structure_factor")
+from lattice_flows.device.mesh import AXIS, SHARED, SPLIT, live_chains
+from lattice_flows.device.streams import device_key
+from lattice_flows.device.trees import Packed
+from lattice_flows.sampling.algorithms import Algorithm
+from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn
+from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
+from lattice_flows.sampling.moves.proposals import FlowAfterOthers, FlowAlone
+from lattice_flows.sampling.moves.reference import REFERENCE_MOVES
+from lattice_flows.sampling.recording import Measurement, Sums, record_proposals, record_trajectory
+from lattice_flows.sampling.results import Draws
 
 
-class Layout(NamedTuple):
-    """What fixes the compiled program."""
+class Program(NamedTuple):
+    """What fixes the compiled code."""
 
-    algorithm: str
+    algorithm: Algorithm
     mesh: Mesh
     chains: int  # that count; any further ones only fill the last devices
-    draws: int  # of each chain, from one batch of proposals; a power of two
+    draws: int  # of each chain in a batch; a power of two
     batches: int  # in a call
     stride: int  # draws between the fields that a call returns; it divides `draws` and SPECTRUM_STRIDE
 
 
-class State(NamedTuple):
+class ChainState(NamedTuple):
     """All that a run carries from one draw to the next. Every array begins with the chain."""
 
-    chains: Chains
-    tuning: Tuning | None
-    sums: dict[str, Array]
+    phi: Phi
+    moves: dict[str, Any]  # the state of each
+    last: Measurement  # of `phi`, for the record alone
+    sums: Sums
+
+
+def schedule(algorithm: Algorithm) -> tuple[Move, ...]:
+    """Return the moves of one draw. Their order is fixed, since a choice that looked at the field would bias it."""
+    if not algorithm.uses_reference_moves:
+        return (FlowAlone(),)
+    return (*REFERENCE_MOVES, FlowAfterOthers()) if algorithm.uses_flow else REFERENCE_MOVES
 
 
 @partial(jax.jit, static_argnums=0)
-def run_block(layout: Layout, problem: Packed, raw_key: Array, state: State, span: Array) -> tuple[State, Series]:
+def run_block(
+    program: Program, problem: Packed, raw_key: Array, state: ChainState, span: Array
+) -> tuple[ChainState, Draws]:
     """Make the draws first ≤ n < stop, where span = (first, stop, thermalization); draw 0 follows the warm-up.
 
-    The series begin at the start of the batch that holds `first`. A batch's random numbers depend on its
-    position alone, and draws outside the span change nothing, so any cut of a run into calls gives the same run.
+    `problem` holds the target and the instruments. The series begin at the start of the batch that holds `first`. A
+    batch's random numbers depend on its position alone, and draws outside the span change nothing, so any cut of a
+    run into calls gives the same run.
     """
-    specs: dict[str, Any] = {
-        "in_specs": (SHARED, SHARED, SPLIT, SHARED),
-        "out_specs": (SPLIT, PartitionSpec(None, AXIS)),
-    }
-    return jax.shard_map(partial(_block, layout), mesh=layout.mesh, check_vma=False, **specs)(
-        problem, raw_key, state, span
+    on_devices = jax.shard_map(
+        partial(_on_one_device, program),
+        mesh=program.mesh,
+        in_specs=(SHARED, SHARED, SPLIT, SHARED),
+        out_specs=(SPLIT, PartitionSpec(None, AXIS)),
+        check_vma=False,
     )
+    return on_devices(problem, raw_key, state, span)
 
 
-def _block(layout: Layout, problem: Packed, raw_key: Array, state: State, span: Array) -> tuple[State, Series]:
-    (target, model), (first, stop, thermalization) = problem.unpack(), span
-    base = first // layout.draws
+def _on_one_device(
+    program: Program, problem: Packed, raw_key: Array, state: ChainState, span: Array
+) -> tuple[ChainState, Draws]:
+    (target, instruments), (first, stop, thermalization) = problem.unpack(), span
+    first_batch, stop_batch = first // program.draws, -(-stop // program.draws)
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
-    def batch(state: State, index: Array) -> tuple[State, Series]:
-        numbers = index * layout.draws + jnp.arange(layout.draws)
+    def batch(state: ChainState, index: Array) -> tuple[ChainState, Draws]:
+        numbers = index * program.draws + jnp.arange(program.draws)
         active = (first <= numbers) & (numbers < stop)
-        # With the layout in the key, a run that moves to other hardware cannot meet a stream that it has used.
-        key = device_key(raw_key, layout.mesh.size, layout.draws, index)
-        if layout.algorithm == "flow":
-            chains, series = _flow_draws(key, state.chains, target, model, active, layout.stride)
-            tuning = None
+        turn = Turn(active, live_chains(len(state.phi), program.chains), _tuning_rate(index, thermalization))
+        # With these sizes in the key, a run that moves to other hardware cannot meet a stream that it has used.
+        key = device_key(raw_key, program.mesh.size, program.draws, index)
+        phi, moves, infos = _make_moves(schedule(program.algorithm), key, state, target, turn)
+        if program.algorithm.uses_reference_moves:
+            trajectory, proposals = infos[HybridMonteCarlo.name], infos.get(FlowAfterOthers.name)
+            draws, held = record_trajectory(instruments, phi, trajectory, proposals)
         else:
-            live = live_chains(len(state.chains.phi), layout.chains)
-            chains, tuning, series = _hmc_draw(key, state, target, model, _tuning_rate(index, thermalization), live)
-        sums = _accumulate(state.sums, series, numbers, active & (numbers >= 0))
-        return State(chains, tuning, sums), {k: v for k, v in series.items() if k != "observables/slice_power"}
+            draws, held = record_proposals(instruments, infos[FlowAlone.name], state.last, program.stride)
+        sums = state.sums.plus(held.slice_power, draws.phi, numbers, counted=active & (numbers >= 0))
+        return ChainState(phi, moves, jax.tree.map(lambda series: series[-1], held), sums), draws
 
-    def body(k: Array, carry: tuple[State, Series]) -> tuple[State, Series]:
-        state, series = batch(carry[0], base + k)
-        return state, {name: carry[1][name].at[k].set(value) for name, value in series.items()}
+    def add_batch(k: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
+        state, so_far = carry
+        state, draws = batch(state, first_batch + k)
+        return state, jax.tree.map(lambda series, part: series.at[k].set(part), so_far, draws)
 
-    empty = {k: jnp.zeros((layout.batches, *v.shape), v.dtype) for k, v in batch.eval_shape(state, base)[1].items()}
-    state, series = jax.lax.fori_loop(0, -(-stop // layout.draws) - base, body, (state, empty))
-    return state, {name: value.reshape(-1, *value.shape[2:]) for name, value in series.items()}
-
-
-def _flow_draws(
-    key: PRNGKeyArray, chains: Chains, target: Target, model: Any, active: Array, stride: int
-) -> tuple[Chains, Series]:
-    chains, info = metropolis_step(key, chains, target, model, active, stride)
-    return chains, {
-        **{f"observables/{name}": value for name, value in info.values.items()},
-        **{f"proposals/{name}": info.proposed[name].astype(jnp.float32) for name in _PROPOSED},
-        "diagnostics/log_weight": info.log_weight,
-        "diagnostics/accepted": info.accepted,
-        "fields/phi": info.phi,
-    }
+    _, like = batch.eval_shape(state, first_batch)
+    empty = jax.tree.map(lambda part: jnp.zeros((program.batches, *part.shape), part.dtype), like)
+    state, draws = jax.lax.fori_loop(0, stop_batch - first_batch, add_batch, (state, empty))
+    return state, jax.tree.map(lambda series: series.reshape(-1, *series.shape[2:]), draws)
 
 
-def _hmc_draw(
-    key: PRNGKeyArray, state: State, target: Target, model: Any, rate: Array, live: Array
-) -> tuple[Chains, Tuning, Series]:
-    """One trajectory and the moves across barriers, followed by one flow proposal if there is a flow."""
-    assert state.tuning is not None and target.terrain is not None
-    hmc_key, barrier_key, flow_key = jax.random.split(key, 3)
-    phi, info = hmc_step(hmc_key, state.chains.phi, target.action, state.tuning.step, state.tuning.leapfrogs(live))
-    chains = target.chains(cross_barriers(barrier_key, phi, target.action, target.terrain))
-    tuning = adapt(state.tuning, chains, info, rate)
-    extra = {"diagnostics/hmc_accepted": info.accepted}
-    if model is None:
-        extra |= {f"observables/{name}": value for name, value in chains.values.items()}
-        extra |= {"diagnostics/accepted": info.accepted, "fields/phi": chains.phi}
-        extra["diagnostics/log_weight"] = jnp.full_like(chains.log_weight, jnp.nan)
-        series: Series = {}
-    else:
-        # Where q vanishes or cannot be evaluated, no proposal could return, so none may leave.
-        log_weight = chains.log_weight - model.log_prob(chains.phi)
-        chains = chains._replace(log_weight=jnp.where(jnp.isfinite(log_weight), log_weight, jnp.inf))
-        extra["diagnostics/target_log_weight"] = chains.log_weight
-        chains, series = _flow_draws(flow_key, chains, target, model, jnp.ones(1, bool), 1)
-    return chains, tuning, series | {name: value[None] for name, value in extra.items()}
+def _make_moves(
+    moves: tuple[Move, ...], key: PRNGKeyArray, state: ChainState, target: Target, turn: Turn
+) -> tuple[Phi, dict[str, Any], dict[str, Any]]:
+    """Step each move in turn, and then adapt it. Return the fields, and each move's state and record."""
+    keys = jax.random.split(key, len(moves)) if len(moves) > 1 else [key]
+    phi, states, infos = state.phi, {}, {}
+    for move, own_key in zip(moves, keys, strict=True):
+        phi, states[move.name], infos[move.name] = move.step(own_key, phi, state.moves[move.name], target, turn)
+    adapted = {move.name: move.adapt(states[move.name], phi, infos[move.name], turn.tuning_rate) for move in moves}
+    return phi, adapted, infos
 
 
 def _tuning_rate(number: Array, thermalization: Array) -> Array:
-    """Adapt in the first three quarters of the warm-up, ever more gently."""
-    return jnp.where(4 * number < -thermalization, 4 / (16 + number + thermalization).astype(float), 0)
-
-
-def _accumulate(sums: dict[str, Array], series: Series, numbers: Array, counted: Array) -> dict[str, Array]:
-    """Add to the correlators one draw at a time, so that rounding does not depend on where a run was cut."""
-
-    def add_slices(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        return select(inputs[1], total + inputs[0], total), None
-
-    def add_modes(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        return jax.lax.cond(inputs[1], lambda: total + mode_power(inputs[0]), lambda: total), None
-
-    gap, phi = math.gcd(len(numbers), SPECTRUM_STRIDE), series["fields/phi"]
-    due = (counted & (numbers % SPECTRUM_STRIDE == 0))[::gap]
-    return {
-        "slice_power": jax.lax.scan(add_slices, sums["slice_power"], (series["observables/slice_power"], counted))[0],
-        "mode_power": jax.lax.scan(add_modes, sums["mode_power"], (phi[:: len(phi) // len(due)], due))[0],
-        "mode_count": sums["mode_count"] + due.sum(),
-    }
+    """Adapt in the first three quarters of the warm-up, ever more gently: from 1/4 on, as 4/n."""
+    draws_made = number + thermalization
+    return jnp.where(4 * draws_made < 3 * thermalization, 4 / (16 + draws_made).astype(float), 0)

@@ -19,15 +19,18 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 from scipy.special import logsumexp
 
-from lattice_flows.sampling.hmc import Tuning, hmc_step
-from lattice_flows.sampling.parallel import Packed, on_chains
-from lattice_flows.theory import Theory
+from lattice_flows.device.arrays import batch_first, batch_last
+from lattice_flows.device.compiling import on_chains
+from lattice_flows.device.trees import Packed
+from lattice_flows.sampling.moves.hmc import Tuning, trajectory
+from lattice_flows.theory import Action, Theory
 from lattice_flows.theory.landscape import Terrain
-from lattice_flows.theory.lattice import batch_first, batch_last, longest_axes
-from lattice_flows.theory.measurements import Action
+from lattice_flows.theory.lattice import longest_axes
 
 Fields = Float[np.ndarray, "chain *lattice"]
-Excursion = tuple[Fields, Float[np.ndarray, " chain"]]
+Moved = tuple[Fields, Float[np.ndarray, " chain"]]
+_NEVER = -1e30  # log-odds that lose to any others, but are finite, so that a field with no uphill move still picks one
+_MOSTLY_KINKED = 0.25  # if fewer fields than this are ordered, kinks are common, and the chains see them
 _STAGES = 64  # of raising two walls; this gets their probability within a factor of two or three
 
 
@@ -38,7 +41,7 @@ class Scout:
         self._action, self._problem = theory.host_action(), Packed.of(theory.action_pytree())
         self._terrain, self._tuning, self._key, self._axes = terrain, tuning, key, longest_axes(theory.shape)
 
-    def excursions(self, phi: Fields, number: int) -> dict[str, Excursion]:
+    def excursions(self, phi: Fields, number: int) -> dict[str, Moved]:
         """Return one excursion of each kind from each field. The random numbers depend on `number` alone."""
         rng, phi = np.random.default_rng([*self._key, number]), phi.astype(float)
         with np.errstate(all="ignore"):
@@ -56,19 +59,19 @@ class Scout:
         gain = self._action(old) - self._action(new) + log_det
         return np.where(gain <= 0, gain, -np.inf)
 
-    def _site(self, rng: np.random.Generator, phi: Fields) -> Excursion:
+    def _site(self, rng: np.random.Generator, phi: Fields) -> Moved:
         """Reflect one site, chosen in proportion to the share that this gives."""
         centres, chains = self._terrain.centres, np.arange(len(phi))
         centre = rng.choice(centres, len(phi))
         costs = batch_first(self._terrain.local.site_costs(batch_last(phi), centre)).reshape(len(phi), -1)
-        log_odds = np.where(costs > 0, -costs, -1e30)
-        site = (log_odds + rng.gumbel(size=costs.shape)).argmax(1)
+        log_odds = np.where(costs > 0, -costs, _NEVER)
+        site = (log_odds + rng.gumbel(size=costs.shape)).argmax(1)  # this picks each at its odds
         moved = phi.reshape(len(phi), -1).copy()
         moved[chains, site] = 2 * centre - moved[chains, site]
         log_chance = log_odds[chains, site] - logsumexp(log_odds, axis=1) - np.log(len(centres))
         return moved.reshape(phi.shape), self._uphill(phi, moved.reshape(phi.shape)) - log_chance
 
-    def _slab(self, rng: np.random.Generator, phi: Fields, number: int) -> Excursion:
+    def _slab(self, rng: np.random.Generator, phi: Fields, number: int) -> Moved:
         """Reflect a slab of an ordered field, which puts a kink and an antikink on one of the longest axes.
 
         A sharp wall costs far more than one that has relaxed, so the walls are raised slowly. The result counts if
@@ -83,17 +86,15 @@ class Scout:
 
         before = above(phi)
         ordered = (before == before[:, :1]).all(1)
-        if side == 1 or ordered.mean() < 0.25:  # kinks are common, and the chains see them
+        if side == 1 or ordered.mean() < _MOSTLY_KINKED:
             return phi, np.zeros(len(phi))
         first, width = rng.integers(side, size=(len(phi), 1)), 1 + rng.integers(side // 2, size=(len(phi), 1))
         inside = (np.arange(side) - first) % side < width
         slab = np.expand_dims(inside, across)
-        arrays = (
-            phi.astype(np.float32),
-            np.where(slab, -1, 1).astype(np.float32),
-            (2 * centre * slab).astype(np.float32),
-        )
-        moved, work = on_chains(_raise_walls, self._problem, self._key, -1 - number, *arrays, self._tuning)
+        sign, shift = np.where(slab, -1, 1), 2 * centre * slab
+        arrays = (array.astype(np.float32) for array in (phi, sign, shift))
+        label = -1 - number  # the audit's proposals take the labels from 0 up
+        moved, work = on_chains(_raise_walls, self._problem, self._key, label, *arrays, self._tuning)
         stands = ordered & (above(moved) == before ^ inside).all(1) & np.isfinite(work)
         places = side * (side // 2) * len(self._axes) * len(centres)
         return moved, np.where(stands, np.log(places) - work, -np.inf)
@@ -115,7 +116,7 @@ def _raise_walls(
         def blend(phi: Array) -> Array:
             return (1 - stages[k]) * action(phi) + stages[k] * action(sign * phi + shift)
 
-        phi, _ = hmc_step(jax.random.fold_in(key, k), phi, blend, tuning.step, leapfrogs)
+        phi, _ = trajectory(jax.random.fold_in(key, k), phi, blend, tuning.step, leapfrogs)
         exact = phi.astype(float)
         return phi, work + (stages[k + 1] - stages[k]) * (action(sign * exact + shift) - action(exact))
 

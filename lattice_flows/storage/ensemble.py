@@ -4,31 +4,31 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from lattice_flows.records import below, by_path
+from lattice_flows.sampling.algorithms import ALGORITHMS, Algorithm
+from lattice_flows.sampling.results import Audit
+from lattice_flows.storage import hdf5
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.storage.files import Reader, below, create, write_attrs
-from lattice_flows.storage.layout import (
-    AUDIT,
-    ENSEMBLE,
-    FIELDS,
-    LENGTHS,
-    is_series,
-    join,
-    pieces,
-    runs_inside,
-    slabs,
-    span,
-)
-from lattice_flows.theory import Phi4
+from lattice_flows.storage.attributes import EnsembleAttributes
+from lattice_flows.storage.files import Reader, write_attributes
+from lattice_flows.storage.joining import join
+from lattice_flows.storage.layout import AUDIT, FIELDS, LENGTHS, OBSERVABLES, OWN_PREFIX, is_series, slabs
+from lattice_flows.storage.pieces import ENSEMBLE, pieces, runs_inside, span
 from lattice_flows.theory.lattice import shape_text
-from lattice_flows.theory.names import MEASURED, is_reserved
+from lattice_flows.theory.observables import Observables
+
+_SLAB_ENTRIES = 2**20  # analysis makes several copies of what it reads
 
 
-class Ensemble(Reader):
+class Ensemble(Reader[EnsembleAttributes]):
     """Markov chains of one theory. Arrays are read when asked for, so it may be larger than memory.
 
     `attrs` holds the file's attributes, and `read(path, index)` returns any array. It can be pickled, and forked
@@ -36,45 +36,40 @@ class Ensemble(Reader):
     """
 
     def __init__(self, source: str | Path | IO[bytes]) -> None:
-        super().__init__(source, "ensemble")
-        weakref.finalize(self, _close, self._file, self._stream)
+        super().__init__(source, EnsembleAttributes)
+        weakref.finalize(self, self._file.close)
+        self.theory = self.attrs.stored_theory()
+        self.shape, self.volume = self.theory.shape, self.theory.volume
         self.lengths = self.read(LENGTHS)
         self.chains, self.draws = len(self.lengths), int(self.lengths.sum())
-        self.shape: tuple[int, ...] = tuple(self.attrs["theory"]["shape"])
-        self.volume = int(np.prod(self.shape))
 
     @property
-    def is_custom(self) -> bool:
-        """Whether the action was a user's own function."""
-        return "name" in self.attrs["theory"]
+    def algorithms(self) -> list[Algorithm]:
+        """Those that made the chains: one, unless the file was merged."""
+        return [ALGORITHMS[name] for name in self.attrs.algorithm.split("+")]
 
     @property
     def flow_alone(self) -> bool:
         """Whether some chain made no moves but the flow's."""
-        return "flow" in self.attrs["algorithm"].split("+")
+        return not all(algorithm.uses_reference_moves for algorithm in self.algorithms)
 
-    @property
-    def theory(self) -> Phi4:
-        """The φ⁴ theory that was sampled."""
-        if self.is_custom:
-            raise ValueError(f"{self.name} holds the custom action {self.attrs['action']!r}, not φ⁴ theory")
-        return Phi4(**self.attrs["theory"])
+    @cached_property
+    def audit(self) -> Audit:
+        return Audit.from_paths(self.group(AUDIT))
+
+    @cached_property
+    def definitions(self) -> Observables:
+        """The theory's standard observables."""
+        return Observables(self.theory)
 
     @property
     def observables(self) -> Mapping[str, np.ndarray]:
         """The measurements on each draw, as (chain, draw)."""
-        return _Group(self, "observables")
+        return _StoredObservables(self)
 
     def series_paths(self, group: str) -> dict[str, str]:
-        """Return the paths of a group's series by name.
-
-        Format 1 let a user's observable take a name of ours, and such a one is called own_NAME here.
-        """
-        paths = {name: f"{group}/{name}" for name in below(group, self.shapes) if is_series(f"{group}/{name}")}
-        if group != "observables":
-            return paths
-        clashes = {name for name in paths if name not in MEASURED and is_reserved(name, self.attrs["theory"])}
-        return {f"own_{name}" if name in clashes else name: path for name, path in paths.items()}
+        """Return the paths of a group's series, by name."""
+        return {name: f"{group}/{name}" for name in below(group, self.shapes) if is_series(f"{group}/{name}")}
 
     def fields(self, index: object = ()) -> np.ndarray:
         """Return the kept fields as (chain, kept_draw, *lattice), or the part that `index` selects."""
@@ -84,31 +79,32 @@ class Ensemble(Reader):
 
     def slabs(self, path: str) -> Iterator[np.ndarray]:
         """Yield a (chain, draw) series in consecutive stretches of bounded size."""
-        return (self.read(path, np.s_[:, slab]) for slab in slabs(self.shapes[path], size=2**20))
+        return (self.read(path, np.s_[:, slab]) for slab in slabs(self.shapes[path], size=_SLAB_ENTRIES))
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a copy of the whole file."""
         with atomic(path, overwrite=overwrite) as copy:
-            copy.writelines(self._stream.pieces())
+            copy.writelines(self._file.stream.pieces())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A file that still has its name is opened again, and any other is sent whole."""
-        if path := self._stream.path():
+        if path := self._file.stream.path():
             return _reopened, (path, self.attrs)
-        return _rebuilt, (list(self._stream.pieces()), self.name)
+        return _rebuilt, (list(self._file.stream.pieces()), self.name)
 
     def __repr__(self) -> str:
         size = shape_text(self.shape)
-        return f"<Ensemble of {self.draws:,} draws in {self.chains} chains on {size}: {self.attrs['action']}>"
+        return f"<Ensemble of {self.draws:,} draws in {self.chains} chains on {size}: {self.attrs.action}>"
 
 
-class _Group(Mapping[str, np.ndarray]):
-    def __init__(self, ensemble: Ensemble, group: str) -> None:
-        self._ensemble = ensemble
-        self._paths = {path.removeprefix(f"{group}/"): path for path in ensemble.series_paths(group).values()}
+class _StoredObservables(Mapping[str, np.ndarray]):
+    def __init__(self, ensemble: Ensemble) -> None:
+        self._ensemble, self._paths = ensemble, ensemble.series_paths(OBSERVABLES)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._ensemble.read(self._paths[name])
+        """One that was renamed is still found by the name that its user gave it."""
+        renamed = name not in self._paths and OWN_PREFIX + name in self._paths
+        return self._ensemble.read(self._paths[OWN_PREFIX + name if renamed else name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)
@@ -120,7 +116,7 @@ class _Group(Mapping[str, np.ndarray]):
         return f"<observables {', '.join(self)}>"
 
 
-def _reopened(path: Path, attrs: dict[str, Any]) -> Ensemble:
+def _reopened(path: Path, attrs: EnsembleAttributes) -> Ensemble:
     ensemble = Ensemble(path)
     if ensemble.attrs != attrs:
         raise ValueError(f"{path} has changed since this ensemble was pickled; load it again")
@@ -133,11 +129,6 @@ def _rebuilt(content: list[bytes], name: str) -> Ensemble:
     ensemble = Ensemble(stream)
     ensemble.name = name
     return ensemble
-
-
-def _close(*files: Any) -> None:
-    for file in files:
-        file.close()
 
 
 def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
@@ -154,16 +145,26 @@ def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
     found = pieces(path)
     if found == [path / ENSEMBLE]:
         return Ensemble(found[0])
-    stream = tempfile.TemporaryFile()  # noqa: SIM115
+    if not found or span(found[-1])[1] <= 0:
+        raise ValueError(f"{path} holds no draws{runs_inside(path) or ' yet'}")
     try:
-        if not found or span(found[-1])[1] <= 0:
-            raise ValueError(f"{path} holds no draws{runs_inside(path) or ' yet'}")
-        with create(stream, "ensemble") as file:
-            attrs = join(file, found, copied=("state/", AUDIT), fields=False)
-            write_attrs(file, {name: value for name, value in attrs.items() if name != "analysis"})
+        ensemble = _so_far(found)
     except FileNotFoundError:  # the run has just joined its segments
-        stream.close()
         return load_ensemble(path)
-    ensemble = Ensemble(stream)
     ensemble.name = str(path)
-    return ensemble if ensemble.lengths.max() == attrs["next_draw"] else load_ensemble(path)
+    # The run may have joined more draws into its first piece since the pieces were listed.
+    return ensemble if ensemble.lengths.max() == ensemble.attrs.next_draw else load_ensemble(path)
+
+
+def _so_far(parts: list[Path]) -> Ensemble:
+    """Join the pieces of a run in progress into a temporary file."""
+    with Reader(parts[-1], EnsembleAttributes) as last:
+        attrs, audit = replace(last.attrs, analysis=None), last.group(AUDIT)
+    with ExitStack() as on_failure:
+        stream = on_failure.enter_context(tempfile.TemporaryFile())
+        with hdf5.create(stream) as file:
+            join(file, parts, fields=False)
+            hdf5.write_arrays(file, by_path(audit, AUDIT))
+            write_attributes(file, attrs)
+        on_failure.pop_all()
+    return Ensemble(stream)

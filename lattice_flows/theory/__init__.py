@@ -1,6 +1,7 @@
-"""Lattices, actions and what is measured on a field."""
+"""Theories: their lattice, action, symmetry and observables. Importing this does not import JAX."""
 
-from lattice_flows.theory.base import CustomAction, Theory
+from lattice_flows.theory.base import Action, Symmetry, Theory
+from lattice_flows.theory.custom import CustomAction, StoredAction
 from lattice_flows.theory.phi4 import Phi4
 
-__all__ = ["CustomAction", "Phi4", "Theory"]
+__all__ = ["Action", "CustomAction", "Phi4", "StoredAction", "Symmetry", "Theory"]

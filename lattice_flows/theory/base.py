@@ -1,20 +1,47 @@
-"""What training and sampling need to know of a theory."""
+"""What the rest of the package may ask of a theory."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice_flows.theory.lattice import Shape, checked_shape, longest_axes
+from lattice_flows.theory.lattice import Shape, checked_shape
+from lattice_flows.theory.terms import Terms
+
+Action = Callable[[Any], Any]
+"""Fields as (batch, *lattice) -> their S as (batch,)."""
+
+
+class Symmetry(NamedTuple):
+    """What leaves the action as it is. None means that it is not known."""
+
+    even: bool  # φ → −φ
+    homogeneous: bool | None  # translations
+    isotropic: bool | None  # exchanging the longest axes, over which correlators are averaged
+
+    @property
+    def why_no_correlators(self) -> str | None:
+        """Why ⟨φ(x) φ(y)⟩ cannot be given as a function of x − y, or None if it can."""
+        if self.homogeneous is None:
+            return "this file of format 1 does not say whether its action is invariant under translations; sample again"
+        if not self.homogeneous:
+            return "the action is not invariant under translations, so no correlator depends on distance alone"
+        return None
+
+    @property
+    def why_no_length(self) -> str | None:
+        """Why there is no correlation length or mass, or None if there is."""
+        if self.homogeneous and not self.isotropic:
+            return "the action treats the longest axes differently, and only their average is measured"
+        return self.why_no_correlators
 
 
 @dataclass(frozen=True)
 class Theory(ABC):
-    """A real scalar field on a periodic lattice, with density exp(−S)/Z."""
+    """A field on a periodic lattice, with density exp(−S)/Z. `observables.Observables` lists what it measures."""
 
     shape: Shape
 
@@ -26,37 +53,25 @@ class Theory(ABC):
         """The number of sites."""
         return math.prod(self.shape)
 
-    @abstractmethod
-    def action(self, phi: Any) -> Any:
-        """Return S for fields given as (batch, *lattice)."""
+    @property
+    def field_shape(self) -> Shape:
+        """The shape of one field, which has a real number on each site."""
+        return self.shape
 
-    @abstractmethod
-    def action_pytree(self) -> Callable[[Any], Any]:
-        """Return `action` as an argument that compiled functions can take."""
+    @property
+    def terms(self) -> Terms | None:
+        """The action as local terms, if it is known in that form."""
+        return None
 
-    def host_action(self) -> Callable[[np.ndarray], np.ndarray]:
-        """Return `action` as a function from NumPy arrays to NumPy arrays, in float64."""
-        return self.action
+    @property
+    def couplings(self) -> dict[str, float]:
+        """The numbers in the action, by their keys."""
+        return {}
 
     @property
     @abstractmethod
-    def symmetric(self) -> bool:
-        """Whether S(−φ) = S(φ)."""
-
-    @property
-    @abstractmethod
-    def homogeneous(self) -> bool:
-        """Whether S is invariant under translations."""
-
-    @property
-    @abstractmethod
-    def isotropic(self) -> bool:
-        """Whether S treats the longest axes alike, so that correlators may be averaged over them."""
-
-    @property
-    def signature(self) -> np.ndarray:
-        """The action of a few fixed fields, which changes when the action does."""
-        return self.host_action()(_trial_fields(self.shape))
+    def symmetry(self) -> Symmetry:
+        """What leaves the action as it is."""
 
     @property
     @abstractmethod
@@ -67,74 +82,23 @@ class Theory(ABC):
     def to_dict(self) -> dict[str, Any]:
         """Return the plain values that files store to identify the theory."""
 
-
-@dataclass(frozen=True)
-class CustomAction(Theory):
-    """Your own action: `function` takes one field of the lattice's shape and returns S, written with jax.numpy.
-
-    Files store `name` but never the function, so let the name hold the couplings. Nothing is remembered of the
-    function between calls, so it may read variables that you change.
-    """
-
-    function: Callable[[Any], Any]
-    name: str
-
+    @abstractmethod
     def action(self, phi: Any) -> Any:
-        return self.action_pytree()(phi)
+        """Return S for fields given as (batch, *lattice)."""
 
-    def action_pytree(self) -> Callable[[Any], Any]:
-        from jax.tree_util import Partial  # here, so that analysis does not wait for JAX
+    @abstractmethod
+    def action_pytree(self) -> Action:
+        """Return `action` as an argument that compiled functions can take."""
 
-        from lattice_flows.theory.user_code import wrapped
+    def host_action(self) -> Action:
+        """Return `action` as a function from NumPy arrays to NumPy arrays, in float64."""
+        return self.action
 
-        return Partial(_of_each_field, wrapped(self.function))
+    def trial_fields(self) -> np.ndarray:
+        """Return small and large fields, as different terms lead on each, and a positive one for any logarithm."""
+        noise = np.random.default_rng(0).normal(size=(4, *self.field_shape))
+        return np.stack([0.1 * noise[0], noise[1], 3 * noise[2], abs(noise[3])])
 
-    def host_action(self) -> Callable[[np.ndarray], np.ndarray]:
-        import jax
-
-        compiled = jax.jit(lambda phi: self.action(phi))
-        return jax.enable_x64(True)(lambda phi: np.asarray(compiled(np.asarray(phi, float))))
-
-    @property
-    def symmetric(self) -> bool:
-        return self._invariant([np.negative], tolerance=0)
-
-    @property
-    def homogeneous(self) -> bool:
-        return self._invariant(lambda phi, mu=mu: np.roll(phi, 1, mu + 1) for mu in range(len(self.shape)))
-
-    @property
-    def isotropic(self) -> bool:
-        pairs = itertools.pairwise(longest_axes(self.shape))
-        return self._invariant(lambda phi, mu=mu, nu=nu: phi.swapaxes(mu + 1, nu + 1) for mu, nu in pairs)
-
-    def _invariant(self, changes: Iterable[Callable[..., np.ndarray]], tolerance: float = 1e-6) -> bool:
-        """Whether the changes leave the action of random fields alone. The tolerance allows for sums in float32."""
-        action, phi = self.host_action(), _trial_fields(self.shape)
-        before = action(phi)
-        return all(
-            np.allclose(action(change(phi)), before, tolerance, tolerance * math.sqrt(self.volume), equal_nan=True)
-            for change in changes
-        )
-
-    @property
-    def formula(self) -> str:
-        return self.name
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "name": self.name}
-
-
-def _of_each_field(function: Callable[[Any], Any], phi: Any) -> Any:
-    import jax
-
-    action = jax.vmap(function)(jax.numpy.asarray(phi)).astype(float)
-    if action.shape != phi.shape[:1]:
-        raise ValueError(f"the action must return one number for a field, not shape {action.shape[1:]}")
-    return action
-
-
-def _trial_fields(shape: Shape) -> np.ndarray:
-    """Small and large fields, since different terms lead on each, and a positive one, which a logarithm can take."""
-    noise = np.random.default_rng(0).normal(size=(4, *shape))
-    return np.stack([0.1 * noise[0], noise[1], 3 * noise[2], abs(noise[3])])
+    def signature(self) -> np.ndarray:
+        """Return the action of the trial fields, which changes when the action does."""
+        return self.host_action()(self.trial_fields())

@@ -1,14 +1,17 @@
 """The free field nearest to a theory: the starting point of flows and of HMC chains."""
 
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lattice_flows.theory.base import Theory
+from lattice_flows.theory.base import Action, Theory
 from lattice_flows.theory.lattice import Shape, momentum_squared
 
-_FIT_SITES = 2**13
+FIELD_SIZES = (1e-4, 1e4)
+"""The least and the greatest size of a field that we look for."""
+_FIT_SITES = 2**13  # in all the trial fields of a fit, which then finds ⟨S⟩/V to about a percent
 
 
 @dataclass(frozen=True)
@@ -49,38 +52,51 @@ def fit_free_field(theory: Theory, well: float | None = None) -> FreeField:
     """Minimize the variational free energy ⟨S⟩ − entropy over one Gaussian peak: the best, or that near a `well`."""
     from scipy.optimize import minimize  # here, because it is slow to import and a stored model needs no fit
 
-    action = theory.host_action()
-    noise = np.random.default_rng(0).normal(size=(-(-_FIT_SITES // theory.volume), *theory.shape))
-    axes = tuple(range(1, noise.ndim))
-    modes = np.fft.fftn(noise, axes=axes, norm="ortho")
-    # With unit power in every mode and both signs present, the quadratic part of ⟨S⟩ has no sampling error.
-    noise = np.fft.ifftn(modes / np.sqrt((abs(modes) ** 2).mean(0)), axes=axes, norm="ortho").real
-    noise = np.concatenate([noise, -noise])
+    action, noise = theory.host_action(), _trial_noise(theory)
 
     def trial(log_stiffness: float, log_mass2: float, mean: float) -> FreeField:
         return FreeField(theory.shape, float(np.exp(log_stiffness)), float(np.exp(log_mass2)), float(mean))
 
-    def mean_action(phi: np.ndarray) -> float:
-        return float(np.nan_to_num(np.mean(action(phi)), nan=np.inf))
-
     def free_energy(parameters: np.ndarray) -> float:
         field = trial(*parameters)
-        return (mean_action(field.colour(noise)) - np.log(field.spectrum).sum() / 2) / theory.volume
+        entropy = np.log(field.spectrum).sum() / 2
+        return (_mean_action(action, field.colour(noise)) - entropy) / theory.volume
 
     with np.errstate(all="ignore"):
-        sizes = np.geomspace(1e-4, 1e4, 49)
-        level = well
-        if level is None:
-            level = min([0.0, *sizes, *-sizes], key=lambda size: mean_action(np.full((1, *theory.shape), size)))
-        # A search for one well must start narrow and with small steps, or it would leap into another. So must one
-        # whose action cannot take fields around zero.
-        centre = level if well is not None or not np.isfinite(action(sizes[0] * noise)).all() else 0
-        narrow = itertools.pairwise(mean_action(centre + size * noise) - theory.volume * np.log(size) for size in sizes)
-        width = next((size for size, (here, wider) in zip(sizes, narrow, strict=False) if wider > here), sizes[-1])
-        start = np.array([-np.log(width**2 * (1 + 2 * len(theory.shape))), 0.0, level])
-        reach = width if well is not None else max(abs(level), width)
-        simplex = start + np.vstack([np.zeros(3), np.diag([0.5, 1.0, 0.3 * reach])])
-        options = {"initial_simplex": simplex, "xatol": 1e-2, "fatol": 1e-6, "maxfev": 300}
-        best = trial(*minimize(free_energy, start, method="Nelder-Mead", options=options).x)
+        guesses = _first_guesses(action, noise, well)
+        # Training does the rest, so a percent is near enough.
+        options = {"initial_simplex": guesses, "xatol": 1e-2, "fatol": 1e-6, "maxfev": 300}
+        best = trial(*minimize(free_energy, guesses[0], method="Nelder-Mead", options=options).x)
     phi = best.colour(noise)
-    return FreeField(theory.shape, best.stiffness, best.mass2, best.mean, mean_action(-phi) - mean_action(phi))
+    return replace(best, log_odds=_mean_action(action, -phi) - _mean_action(action, phi))
+
+
+def _trial_noise(theory: Theory) -> np.ndarray:
+    """White noise with unit power in every mode and both signs, on which the quadratic part of ⟨S⟩ has no error."""
+    noise = np.random.default_rng(0).normal(size=(math.ceil(_FIT_SITES / theory.volume), *theory.shape))
+    axes = tuple(range(1, noise.ndim))
+    modes = np.fft.fftn(noise, axes=axes, norm="ortho")
+    noise = np.fft.ifftn(modes / np.sqrt((abs(modes) ** 2).mean(0)), axes=axes, norm="ortho").real
+    return np.concatenate([noise, -noise])
+
+
+def _first_guesses(action: Action, noise: np.ndarray, well: float | None) -> np.ndarray:
+    """Return four values of (log stiffness, log mass2, mean), near the best uniform field and the best white noise."""
+    sizes, shape = np.geomspace(*FIELD_SIZES, 49), noise.shape[1:]  # six in each decade
+    level = well
+    if level is None:
+        level = min([0.0, *sizes, *-sizes], key=lambda size: _mean_action(action, np.full((1, *shape), size)))
+    # A search for one well must start narrow and with small steps, or it would leap into another. So must one
+    # whose action cannot take fields around zero.
+    centre = level if well is not None or not np.isfinite(action(sizes[0] * noise)).all() else 0
+    free_energies = (_mean_action(action, centre + size * noise) - math.prod(shape) * np.log(size) for size in sizes)
+    rising = (wider > here for here, wider in itertools.pairwise(free_energies))
+    width = next(itertools.compress(sizes, rising), sizes[-1])
+    reach = width if well is not None else max(abs(level), width)
+    # With mass2 = 1, a site has about this width if the stiffness is 1/(width² (1 + 2d)).
+    start = np.array([-np.log(width**2 * (1 + 2 * len(shape))), 0.0, level])
+    return start + np.vstack([np.zeros(3), np.diag([0.5, 1.0, 0.3 * reach])])
+
+
+def _mean_action(action: Action, phi: np.ndarray) -> float:
+    return float(np.nan_to_num(np.mean(action(phi)), nan=np.inf))

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from lattice_flows.theory.base import Theory
-from lattice_flows.theory.gaussian import FreeField, fit_free_field
+from lattice_flows.theory.gaussian import FIELD_SIZES, FreeField, fit_free_field
 from lattice_flows.theory.lattice import Shape
-from lattice_flows.theory.local import LocalAction, fit_local_action, of_phi4
-from lattice_flows.theory.phi4 import Phi4
+from lattice_flows.theory.local import LocalAction, exact_local_action, fit_local_action
+from lattice_flows.theory.terms import Terms
 
 _MAX_WELLS = 8  # the lowest ones; 32 chains can start a few times from each
 _OUT_OF_REACH = 30  # a site whose potential lies this far above the lowest is never seen
@@ -83,24 +83,31 @@ def explore(theory: Theory, free: FreeField | None = None) -> Landscape:
     """Find a theory's wells. `free` spares the fit of its nearest free field, if that is known."""
     free = free or fit_free_field(theory)
     mirrored = [free, replace(free, mean=-free.mean)]
-    if isinstance(theory, Phi4):
-        return Landscape(Terrain(of_phi4(theory), np.zeros(1), None, np.array(True)), mirrored, free)
+    terms = theory.terms
+    if terms is not None and _is_quartic(terms):
+        terrain = Terrain(exact_local_action(terms, theory.shape), np.zeros(1), None, np.array(True))
+        return Landscape(terrain, mirrored, free)
 
-    action = theory.host_action()
+    action, even = theory.host_action(), theory.symmetry.even
     levels, span = _minima(action, theory.shape)
-    local = fit_local_action(theory, levels[0], span)
+    local = fit_local_action(theory, levels[0], span) if terms is None else exact_local_action(terms, theory.shape)
     midpoints = [(a + b) / 2 for a, b in itertools.combinations(levels, 2)]
-    centres = np.unique(np.round(np.array([0.0, *midpoints]) / free.rms, 2)) * free.rms
-    if len(levels) == 1 or (len(levels) == 2 and theory.symmetric):
-        fits, wells = mirrored if theory.symmetric else [free], None
+    centres = np.unique(np.round(np.array([0.0, *midpoints]) / free.rms, 2)) * free.rms  # near ones count once
+    if len(levels) == 1 or (len(levels) == 2 and even):
+        fits, wells = mirrored if even else [free], None
     else:
         fits = [fit_free_field(theory, level) for level in levels]
         wells = Wells.of(fits)
     landscape = Landscape(Terrain(local, centres, wells, np.array(False)), fits, free)
     phi = landscape.starting_fields(np.random.default_rng(0), len(fits) + 2)
     with np.errstate(all="ignore"):
-        faithful = np.ptp(action(phi) - local.action(phi)) < 1
+        faithful = np.ptp(action(phi) - local.action(phi)) < 1  # so the true action rejects few moves
     return landscape._replace(terrain=landscape.terrain._replace(faithful=np.array(faithful)))
+
+
+def _is_quartic(terms: Terms) -> bool:
+    """Whether the wells are at most two, and nearly mirror images of each other, so that none need be sought."""
+    return set(terms.potential) <= {1, 2, 4}
 
 
 def _minima(action: Callable[[np.ndarray], np.ndarray], shape: Shape) -> tuple[list[float], tuple[float, float]]:
@@ -110,7 +117,7 @@ def _minima(action: Callable[[np.ndarray], np.ndarray], shape: Shape) -> tuple[l
         values = np.concatenate([action(np.full((1, *shape), level)) for level in levels]) / np.prod(shape)
         return np.where(np.isfinite(values), values, np.inf)
 
-    sizes = np.geomspace(1e-4, 1e4, 400)
+    sizes = np.geomspace(*FIELD_SIZES, 400)  # in steps of 5%
     coarse = np.concatenate([-sizes[::-1], sizes])
     values = potential(coarse)
     if not np.isfinite(values).any():

@@ -1,4 +1,4 @@
-"""Periodic lattices, and sums over their sites. Everything here takes NumPy and JAX arrays alike."""
+"""Periodic lattices: their sites, links and momenta."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 Shape = tuple[int, ...]
+Offset = tuple[int, ...]
+"""The step from one site to another."""
 MAX_DIMENSIONS = 4
-MAX_VOLUME = 2**22
+MAX_VOLUME = 2**22  # 2048², so that the sites of a batch can be counted in 32 bits
 
 
 def checked_shape(shape: Sequence[int]) -> Shape:
@@ -51,35 +53,33 @@ def offsets_by_distance(shape: Sequence[int] | np.ndarray) -> np.ndarray:
     return offsets[np.lexsort((*offsets.T, (offsets**2).sum(1)))]
 
 
+def unit_offsets(shape: Shape) -> list[Offset]:
+    """Return the step to the next site along each axis. A side of 1 has no next site."""
+    steps = np.eye(len(shape), dtype=int).tolist()
+    return [tuple(step) for step, side in zip(steps, shape, strict=True) if side > 1]
+
+
+def ahead(f: Any, offset: Offset) -> Any:
+    """Return f(x + offset) at every x, for a NumPy or JAX array that begins with the lattice's axes."""
+    axes = tuple(axis for axis, step in enumerate(offset) if step)
+    return f.__array_namespace__().roll(f, tuple(-offset[axis] for axis in axes), axis=axes)
+
+
+def behind(f: Any, offset: Offset) -> Any:
+    """Return f(x − offset) at every x."""
+    return ahead(f, tuple(-step for step in offset))
+
+
 def longest_axes(shape: Shape) -> list[int]:
     """Return the axes along which correlators are measured."""
     return [axis for axis, side in enumerate(shape) if side == max(shape)]
 
 
+def momenta(shape: Shape) -> np.ndarray:
+    """Return every lattice momentum in FFT order, as (mode, axis)."""
+    return 2 * np.pi * coordinates(shape) / shape
+
+
 def momentum_squared(shape: Shape) -> np.ndarray:
-    """Return Σ_μ 4 sin²(p_μ/2) at every lattice momentum, in FFT order."""
-    return (4 * np.sin(np.pi * coordinates(shape) / shape) ** 2).sum(1).reshape(shape)
-
-
-def batch_last(phi: Any) -> Any:
-    """Turn (batch, *lattice) into (*lattice, batch).
-
-    Flows and samplers compute in this order, which vectorizes on any lattice; under jit their transposition
-    and this one cancel.
-    """
-    return phi.transpose(*range(1, phi.ndim), 0)
-
-
-def batch_first(phi: Any) -> Any:
-    """Turn (*lattice, batch) into (batch, *lattice)."""
-    return phi.transpose(phi.ndim - 1, *range(phi.ndim - 1))
-
-
-def site_sum(density: Any) -> Any:
-    """Sum (..., batch) down to (batch,) in float64, or in float32 where JAX has 64-bit types turned off."""
-    rows = density.reshape(-1, density.shape[-1]).astype(float)
-    if isinstance(rows, np.ndarray):
-        return rows.sum(0)
-    # On a CPU, XLA's own sum is three times slower. On a GPU, a lower precision would mean TF32.
-    xp = rows.__array_namespace__()
-    return xp.matmul(xp.ones(len(rows)), rows, precision="highest")
+    """Return p̂² = Σ_μ 4 sin²(p_μ/2) at every lattice momentum, in the lattice's shape."""
+    return (4 * np.sin(momenta(shape) / 2) ** 2).sum(1).reshape(shape)

@@ -2,8 +2,8 @@
 
     S ≈ Σ_x U_x(φ(x)) + Σ_x Σ_links ½ J_x (φ(x + offset) − φ(x))²
 
-φ⁴ theory has this form exactly. For any other action, J and U are fitted to its derivatives, and a move that is
-built on the fit is accepted or rejected with the true action.
+An action that is known as `Terms` has this form exactly. For any other, J and U are fitted to its derivatives, and a
+move that is built on the fit is accepted or rejected with the true action.
 
 Reflecting a set of sites about a centre c, φ → 2c − φ, changes no link inside the set. So it costs the change of U
 on each of its sites, and 2 J (φ(x) − c)(φ(y) − c) on each link that leaves it.
@@ -18,12 +18,12 @@ import numpy as np
 from jaxtyping import Float
 from numpy.polynomial import chebyshev, polynomial
 
+from lattice_flows.device.arrays import batch_last, site_sum
 from lattice_flows.theory.base import Theory
-from lattice_flows.theory.lattice import Shape, batch_last, offsets_by_distance, shortest, site_sum
-from lattice_flows.theory.phi4 import Phi4
+from lattice_flows.theory.lattice import Offset, Shape, ahead, behind, offsets_by_distance, shortest
+from lattice_flows.theory.terms import Terms
 
-Offset = tuple[int, ...]
-Fields = Float[Any, "*lattice batch"]
+SiteValues = Float[Any, "*lattice batch"]
 _LINK_RANGE = 2  # as far as improved actions reach
 _MAX_DEGREE = 24  # enough for the few periods of a cosine that a field explores
 _NEGLIGIBLE = 1e-6  # above the error of the finite differences
@@ -39,7 +39,7 @@ class LocalAction:
     offsets: tuple[Offset, ...] = field(metadata={"static": True})
     fitted: bool = field(default=False, metadata={"static": True})
 
-    def potential(self, f: Fields) -> Fields:
+    def potential(self, f: SiteValues) -> SiteValues:
         """Return U at every site."""
         total = 0 * f
         for power in reversed(range(len(self.coefficients))):
@@ -51,39 +51,26 @@ class LocalAction:
         links = sum(self.couplings[k] / 2 * (ahead(f, offset) - f) ** 2 for k, offset in enumerate(self.offsets))
         return site_sum(links + self.potential(f))
 
-    def link_costs(self, f: Fields, centre: Any) -> list[Fields]:
+    def link_costs(self, f: SiteValues, centre: Any) -> list[SiteValues]:
         """Return, for each offset, what the link from x to x + offset costs if just one of its ends is reflected."""
         return [2 * self.couplings[k] * (f - centre) * (ahead(f, o) - centre) for k, o in enumerate(self.offsets)]
 
-    def potential_costs(self, f: Fields, centre: Any) -> Fields:
+    def potential_costs(self, f: SiteValues, centre: Any) -> SiteValues:
         """Return the change of U at each site if it is reflected."""
         return self.potential(2 * centre - f) - self.potential(f)
 
-    def site_costs(self, f: Fields, centre: Any) -> Fields:
+    def site_costs(self, f: SiteValues, centre: Any) -> SiteValues:
         """Return the change of S if one site alone is reflected, for each site."""
         links = zip(self.link_costs(f, centre), self.offsets, strict=True)
         return sum((cost + behind(cost, offset) for cost, offset in links), self.potential_costs(f, centre))
 
 
-def ahead(f: Fields, offset: Offset) -> Fields:
-    """Return f(x + offset) at every x."""
-    axes = tuple(axis for axis, step in enumerate(offset) if step)
-    return f.__array_namespace__().roll(f, tuple(-offset[axis] for axis in axes), axis=axes)
-
-
-def behind(f: Fields, offset: Offset) -> Fields:
-    """Return f(x − offset) at every x."""
-    return ahead(f, tuple(-step for step in offset))
-
-
-def of_phi4(theory: Phi4) -> LocalAction:
-    c, ones = theory.coefficients, (1,) * (len(theory.shape) + 1)
-    units = np.eye(len(theory.shape), dtype=int)[np.array(theory.shape) > 1]
-    return LocalAction(
-        np.full((len(units), *ones), 2 * c.kinetic),
-        np.reshape([0, -c.field, c.quadratic, 0, c.quartic], (-1, *ones)).astype(float),
-        tuple(map(tuple, units.tolist())),
-    )
+def exact_local_action(terms: Terms, shape: Shape) -> LocalAction:
+    on_every_site = (-1, *[1] * len(shape), 1)
+    links = {offset: weight for offset, weight in terms.links.items() if np.mod(offset, shape).any()}  # not to itself
+    coefficients = [terms.potential.get(power, 0.0) for power in range(max(terms.potential) + 1)]
+    couplings = 2 * np.array(list(links.values()))
+    return LocalAction(couplings.reshape(on_every_site), np.reshape(coefficients, on_every_site), tuple(links))
 
 
 def fit_local_action(theory: Theory, level: float, span: tuple[float, float]) -> LocalAction:
@@ -98,6 +85,7 @@ def fit_local_action(theory: Theory, level: float, span: tuple[float, float]) ->
 def _fit_links(gradient: Callable, shape: Shape, level: float, size: float) -> tuple[tuple[Offset, ...], np.ndarray]:
     """J is −∂²S/∂φ(x)∂φ(y). Each site's row of that matrix follows from how its force answers a few random pushes."""
     rng = np.random.default_rng(0)
+    # A slightly rough field, as a coupling may vanish on a uniform one; and the best step for a difference in float64.
     around, step = level + 1e-2 * size * rng.normal(size=shape), 1e-5 * size
 
     def response(push: np.ndarray) -> np.ndarray:
@@ -113,7 +101,7 @@ def _fit_links(gradient: Callable, shape: Shape, level: float, size: float) -> t
     linked = nearby[(row > _NEGLIGIBLE * row.max()) | ((nearby**2).sum(1) <= 1)]
     offsets, opposites = (list(map(tuple, found.tolist())) for found in (linked, shortest(-linked, shape)))
 
-    pushes = rng.normal(size=(*shape, 2 * len(offsets) + 4))
+    pushes = rng.normal(size=(*shape, 2 * len(offsets) + 4))  # twice the unknowns, for a stable fit
     responses = np.stack([response(push) for push in np.moveaxis(pushes, -1, 0)], -1)
     felt = np.stack([pushes, *(ahead(pushes, offset) for offset in offsets[1:])], -2)
     rows = np.linalg.solve(felt @ felt.mT, felt @ responses[..., None])[..., 0]

@@ -1,28 +1,52 @@
-"""The φ⁴ action in its three conventions."""
+"""The φ⁴ action: its three conventions, and the further terms that may be added to any of them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from lattice_flows.theory.base import Theory
-from lattice_flows.theory.lattice import batch_last, site_sum
-
-CONVENTIONS = {
-    ("m2", "lam"): "sum_mu (phi(x+mu) - phi(x))^2 + m2 phi^2 + lam phi^4",
-    ("mu2", "g"): "1/2 sum_mu (phi(x+mu) - phi(x))^2 + 1/2 mu2 phi^2 + g/4 phi^4",
-    ("kappa", "lam"): "-2 kappa sum_mu phi(x) phi(x+mu) + (1 - 2 lam) phi^2 + lam phi^4",
-}
-COUPLINGS = ("m2", "mu2", "kappa", "lam", "g")
+from lattice_flows.theory.base import Action, Symmetry, Theory
+from lattice_flows.theory.lattice import Shape, unit_offsets
+from lattice_flows.theory.terms import Terms
 
 
-class Coefficients(NamedTuple):
-    """S = Σ_x [kinetic Σ_μ (φ(x+μ) − φ(x))² + quadratic φ² + quartic φ⁴ − field φ], in any convention."""
+class Convention(NamedTuple):
+    """Two couplings, the action of one site in words, and how it reads as a (∇φ)² + b φ² + c φ⁴."""
 
-    kinetic: float
-    quadratic: float
-    quartic: float
-    field: float
+    keys: tuple[str, str]
+    text: str
+    coefficients: Callable[[float, float, int], tuple[float, float, float]]  # (couplings, dimensions) -> a, b, c
+
+
+CONVENTIONS = (
+    Convention(
+        ("m2", "lam"),
+        "sum_mu (phi(x+mu) - phi(x))^2 + m2 phi^2 + lam phi^4",
+        lambda m2, lam, d: (1.0, m2, lam),
+    ),
+    Convention(
+        ("mu2", "g"),
+        "1/2 sum_mu (phi(x+mu) - phi(x))^2 + 1/2 mu2 phi^2 + g/4 phi^4",
+        lambda mu2, g, d: (0.5, mu2 / 2, g / 4),
+    ),
+    Convention(
+        ("kappa", "lam"),
+        "-2 kappa sum_mu phi(x) phi(x+mu) + (1 - 2 lam) phi^2 + lam phi^4",
+        lambda kappa, lam, d: (kappa, 1 - 2 * lam - 2 * d * kappa, lam),
+    ),
+)
+
+
+class FurtherTerm(NamedTuple):
+    """What a coupling adds to the action of one site: in words, and for a coupling of 1 on a given lattice."""
+
+    text: str
+    terms: Callable[[Shape], Terms]
+
+
+def further(text: str, terms: Callable[[Shape], Terms]) -> Any:
+    """Declare a keyword of `Phi4` that is 0 by default. It is then a key of [theory] too, to scan and to reweight."""
+    return field(default=0.0, metadata={"term": FurtherTerm(text, terms)})
 
 
 @dataclass(frozen=True)
@@ -38,79 +62,101 @@ class Phi4(Theory):
     kappa: float | None = None
     lam: float | None = None
     g: float | None = None
-    h: float = 0.0
+    h: float = further("- h phi", lambda shape: Terms(potential={1: -1.0}))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in {**self.couplings, "h": self.h}.items():
+        for key, value in self.couplings.items():
             if not math.isfinite(value):
-                raise ValueError(f"theory.{name} is {value}; give a finite number")
-            object.__setattr__(self, name, float(value))
-        if tuple(self.couplings) not in CONVENTIONS:
-            given = " and ".join(f"theory.{name}" for name in self.couplings) or "no coupling"
-            raise ValueError(f"{given} given, which is no convention; give m2 and lam, mu2 and g, or kappa and lam")
-        (mass_name, mass), (quartic_name, quartic) = self.couplings.items()
-        if self.coefficients.kinetic <= 0:
-            raise ValueError(f"theory.kappa is {mass:g}; make it positive")
+                raise ValueError(f"theory.{key} is {value}; give a finite number")
+            object.__setattr__(self, key, float(value))
+        given = [key for key in self.couplings if key not in FURTHER_TERMS]
+        if convention_of(given) is None:
+            named = " and ".join(f"theory.{key}" for key in given) or "no coupling"
+            raise ValueError(f"{named} given, which is no convention; give m2 and lam, mu2 and g, or kappa and lam")
+        if self.kappa is not None and self.kappa <= 0:
+            raise ValueError(f"theory.kappa is {self.kappa:g}; make it positive")
+        if not self.terms.bounds_the_field(self.shape):
+            raise ValueError(self._why_unbounded())
+
+    def _why_unbounded(self) -> str:
+        mass_key, quartic_key = self.convention.keys
+        mass, quartic = self.couplings[mass_key], self.couplings[quartic_key]
         if quartic < 0:
-            raise ValueError(
-                f"theory.{quartic_name} is {quartic:g}, so the action has no lower bound; make it positive"
+            return f"theory.{quartic_key} is {quartic:g}, so the action has no lower bound; make it positive"
+        if not self._main_terms().bounds_the_field(self.shape):
+            fix = f"{mass_key} positive" if self.kappa is None else f"kappa less than {0.5 / len(self.shape):g}"
+            return (
+                f"theory.{quartic_key} is 0 and theory.{mass_key} is {mass:g}, so the action does not bound "
+                f"the field; make {quartic_key} positive or {fix}"
             )
-        if quartic == 0 and self.coefficients.quadratic <= 0:
-            fix = f"kappa less than {0.5 / len(self.shape):g}" if mass_name == "kappa" else f"{mass_name} positive"
-            raise ValueError(
-                f"theory.{quartic_name} is 0 and theory.{mass_name} is {mass:g}, so the action does not bound "
-                f"the field; make {quartic_name} positive or {fix}"
-            )
+        added = " and ".join(f"theory.{key} = {value:g}" for key, value in self._further_couplings.items())
+        return f"with {added} the action has no lower bound; its highest power must be even, and count positive"
 
     @property
     def couplings(self) -> dict[str, float]:
-        """The two couplings that were given."""
-        return {name: getattr(self, name) for name in COUPLINGS if getattr(self, name) is not None}
+        """The two of the convention, and those of all further terms, which may be 0."""
+        return {key: getattr(self, key) for key in COUPLINGS if getattr(self, key) is not None}
 
     @property
-    def coefficients(self) -> Coefficients:
-        """The action's coefficients, for the field of this convention."""
-        mass, quartic = self.couplings.values()
-        if self.mu2 is not None:
-            return Coefficients(0.5, mass / 2, quartic / 4, self.h)
-        if self.kappa is not None:
-            return Coefficients(mass, 1 - 2 * quartic - 2 * len(self.shape) * mass, quartic, self.h)
-        return Coefficients(1.0, mass, quartic, self.h)
-
-    def action(self, phi: Any) -> Any:
-        if phi.shape[1:] != self.shape:
-            raise ValueError(f"the action takes fields of shape (batch, *{self.shape}), not {phi.shape}")
-        return _action(self.coefficients, phi)
-
-    def action_pytree(self) -> Callable[[Any], Any]:
-        from jax.tree_util import Partial
-
-        return Partial(_action, self.coefficients)  # the couplings are data, so one compilation serves a whole scan
+    def _further_couplings(self) -> dict[str, float]:
+        return {key: self.couplings[key] for key in FURTHER_TERMS if self.couplings[key]}
 
     @property
-    def symmetric(self) -> bool:
-        return self.h == 0
+    def convention(self) -> Convention:
+        found = convention_of(self.couplings)
+        assert found is not None
+        return found
 
     @property
-    def homogeneous(self) -> bool:
-        return True
+    def terms(self) -> Terms:
+        terms = self._main_terms()
+        for key, value in self._further_couplings.items():
+            terms = terms.plus(FURTHER_TERMS[key].terms(self.shape), times=value)
+        return terms
+
+    def _main_terms(self) -> Terms:
+        mass, quartic = (self.couplings[key] for key in self.convention.keys)
+        a, b, c = self.convention.coefficients(mass, quartic, len(self.shape))
+        return Terms(dict.fromkeys(unit_offsets(self.shape), a), {2: b, 4: c})
 
     @property
-    def isotropic(self) -> bool:
-        return True
+    def symmetry(self) -> Symmetry:
+        return Symmetry(even=not self.terms.odd(), homogeneous=True, isotropic=self.terms.is_isotropic(self.shape))
 
     @property
     def formula(self) -> str:
-        values = ", ".join(f"{name} = {value!r}" for name, value in self.to_dict().items() if name != "shape")
-        terms = CONVENTIONS[tuple(self.couplings)] + (" - h phi" if self.h else "")  # type: ignore[index]
-        return f"S = sum_x [{terms}], {values}"
+        values = ", ".join(f"{key} = {value!r}" for key, value in self.to_dict().items() if key != "shape")
+        return f"{formula_of(self.to_dict())}, {values}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), **self.couplings, **({"h": self.h} if self.h else {})}
+        main = {key: self.couplings[key] for key in self.convention.keys}
+        return {"shape": list(self.shape), **main, **self._further_couplings}
+
+    def action(self, phi: Any) -> Any:
+        if phi.shape[1:] != self.field_shape:
+            raise ValueError(f"the action takes fields of shape (batch, *{self.field_shape}), not {phi.shape}")
+        return self.terms.action(phi)
+
+    def action_pytree(self) -> Action:
+        from jax.tree_util import Partial  # here, so that analysis does not wait for JAX
+
+        return Partial(Terms.action, self.terms)
 
 
-def _action(c: Coefficients, phi: Any) -> Any:
-    xp, f = phi.__array_namespace__(), batch_last(phi)
-    gradient = sum((xp.roll(f, 1, axis=mu) - f) ** 2 for mu in range(f.ndim - 1))
-    return site_sum(c.kinetic * gradient + f * (f * (c.quadratic + c.quartic * f * f) - c.field))
+COUPLINGS = tuple(entry.name for entry in fields(Phi4) if entry.kw_only)
+"""Every key of [theory] but the shape."""
+FURTHER_TERMS: dict[str, FurtherTerm] = {entry.name: entry.metadata["term"] for entry in fields(Phi4) if entry.metadata}
+
+
+def convention_of(keys: Collection[str]) -> Convention | None:
+    """Return the convention whose two couplings are among the keys, with no other convention's beside them."""
+    given = {key for key in keys if key in COUPLINGS and key not in FURTHER_TERMS}
+    return next((convention for convention in CONVENTIONS if given == set(convention.keys)), None)
+
+
+def formula_of(keys: Collection[str]) -> str:
+    """Write the action that has these couplings, without their values."""
+    convention = convention_of(keys)
+    parts = [convention.text if convention else "...", *(term.text for k, term in FURTHER_TERMS.items() if k in keys)]
+    return f"S = sum_x [{' '.join(parts)}]"

@@ -1,4 +1,12 @@
-"""The training loop: its schedule, its length, and its recovery from divergence."""
+"""The training loop: its schedule, its length, and its recovery from divergence.
+
+    learning rate     ╱‾‾‾‾‾‾‾‾╲__
+                     ╱            ‾‾‾╲___
+                    0  50      200       ‾‾‾ steps
+
+Training keeps two earlier copies of its weights. If the loss leaps, the newer may have been on its way to that
+already, so it goes back to the older, at half the rate.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,20 +15,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from lattice_flows.sampling.parallel import SHARED, from_named, named, place, stream
+from lattice_flows.device.mesh import SHARED, place
+from lattice_flows.device.streams import stream
+from lattice_flows.device.trees import from_named, named
 from lattice_flows.training.losses import Loss
-from lattice_flows.training.step import BLOCK, Stepper, Weights
+from lattice_flows.training.step import STEPS_IN_A_CALL, Learnt, Stepper
 
 PILOT = 200
 """Steps at the full learning rate, after which an open length is chosen."""
-_WARM_UP, _REVIEW, _MAX_SETBACKS = 50, 50, 8
 HISTORY = ("loss", "variance", "ess")
+_WARM_UP = 50  # steps, in which the optimizer learns the gradients' sizes
+_REVIEW = 50  # steps between copies of the weights; also those over which the loss is judged
+_MAX_SETBACKS = 8  # the rate has then fallen 256-fold, so it is not the cause
 
 
-class _State(NamedTuple):
-    weights: Weights
-    candidate: Weights  # as they stood at the last review
-    fallback: Weights  # from the review before, and sound since
+class _Progress(NamedTuple):
+    """The names of the fields are those in a checkpoint."""
+
+    weights: Learnt
+    candidate: Learnt  # as they stood at the last review
+    fallback: Learnt  # from the review before, and sound since
     step: int
     steps: int  # 0 while still open
     setbacks: int
@@ -32,7 +46,7 @@ class Trainer:
 
     `steps` is a number, or a function that chooses it from the loss's variance at the end of the pilot; that must
     be at least 5·PILOT, so that giving the chosen number repeats the run. In `first_steps` further steps before
-    those, only parameters with `first` in their path move.
+    those, only parameters with `first` in their name move.
     """
 
     def __init__(
@@ -50,9 +64,9 @@ class Trainer:
         self._stepper = Stepper(model, loss, batch, stream(seed, "training"))
         self.batch = self._stepper.batch
         self._choose, self._rate, self._first_steps = steps, learning_rate, first_steps
-        self._early = np.array([first in path for path in self._stepper.paths])
+        self._early = np.array([first in name for name in self._stepper.names])
         start = self._stepper.initial
-        self._state = _State(start, start, start, 0, 0 if callable(steps) else steps, 0, math.inf)
+        self._state = _Progress(start, start, start, 0, 0 if callable(steps) else steps, 0, math.inf)
         self._rows: list[list[float]] = []
 
     @property
@@ -91,32 +105,33 @@ class Trainer:
     def advance(self) -> None:
         """Take a few steps."""
         state = self._state
-        weights, each = self._stepper.advance(state.weights, state.step, self._rates(state.step + np.arange(BLOCK)))
+        rates = self._rates(state.step + np.arange(STEPS_IN_A_CALL))
+        weights, losses = self._stepper.advance(state.weights, state.step, rates)
         with np.errstate(all="ignore"):
-            w = np.exp(each.min(1, keepdims=True) - each)
-            self._rows[state.step :] = np.stack(
-                [each.mean(1), each.var(1), w.mean(1) ** 2 / (w * w).mean(1)], 1
-            ).tolist()
-        state = state._replace(weights=weights, step=state.step + BLOCK)
+            w = np.exp(losses.min(1, keepdims=True) - losses)
+            ess = w.mean(1) ** 2 / (w * w).mean(1)
+            self._rows[state.step :] = np.stack([losses.mean(1), losses.var(1), ess], 1).tolist()
+        state = state._replace(weights=weights, step=state.step + STEPS_IN_A_CALL)
         if not state.steps and state.step >= self._first_steps + PILOT:
             assert callable(self._choose)
             state = state._replace(steps=self._choose(self.recent("variance")))
         self._state = self._reviewed(state)
 
-    def _reviewed(self, state: _State) -> _State:
+    def _reviewed(self, state: _Progress) -> _Progress:
         """Go back to sound weights, at half the learning rate, if the loss has risen far above its best."""
-        if not self.recent("loss", BLOCK) < state.sound_loss:
+        if not self.recent("loss", STEPS_IN_A_CALL) < state.sound_loss:
             if state.setbacks == _MAX_SETBACKS:
                 raise FloatingPointError(
                     f"training diverged {_MAX_SETBACKS} times; check that the action is finite and bounded below, "
                     "or lower train.learning_rate"
                 )
             return state._replace(weights=state.fallback, candidate=state.fallback, setbacks=state.setbacks + 1)
-        if state.step % _REVIEW and state.step > BLOCK:
+        if state.step % _REVIEW and state.step > STEPS_IN_A_CALL:
             return state
-        # The first optimizer steps may shake a model that was good already, so the first bar is generous.
+        # Noise never lifts the loss by ten times its samples' spread, plus 10. But the first optimizer steps may shake
+        # a model that was good already, so the first bar is more generous.
         loss, spread = self.recent("loss"), math.sqrt(self.recent("variance"))
-        bar = loss + 10 * spread + (10 if state.step > BLOCK else 100 + abs(loss))
+        bar = loss + 10 * spread + (10 if state.step > STEPS_IN_A_CALL else 100 + abs(loss))
         return state._replace(candidate=state.weights, fallback=state.candidate, sound_loss=min(state.sound_loss, bar))
 
     def _rates(self, numbers: np.ndarray) -> np.ndarray:
@@ -135,7 +150,7 @@ class Trainer:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         state = from_named(self._state, arrays)
-        self._state = _State(*place(state[:3], SHARED), *(number.item() for number in state[3:]))
+        self._state = _Progress(*place(state[:3], SHARED), *(number.item() for number in state[3:]))
         self._rows = arrays["history"].tolist()
 
 

@@ -10,9 +10,9 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float, PRNGKeyArray
 
+from lattice_flows.device.user_code import wrapped
 from lattice_flows.flows.base import path_sample
-from lattice_flows.theory.measurements import Action
-from lattice_flows.theory.user_code import wrapped
+from lattice_flows.theory import Action
 
 Loss = Callable[[Any, PRNGKeyArray, int], tuple[Array, Array]]
 
@@ -25,6 +25,7 @@ def reverse_kl(action: Action) -> Loss:
 def _reverse_kl(action: Action, model: Any, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     phi, log_q, log_choice = path_sample(model, key, count)
     each = _of_each(action, phi) + log_q
+    # A discrete choice has no path, so its part of the gradient is the score function's, with the mean as baseline.
     return jnp.mean(each + jax.lax.stop_gradient(each - each.mean()) * log_choice), each
 
 

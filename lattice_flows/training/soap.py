@@ -8,6 +8,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from lattice_flows.device.linear_algebra import eigenvectors
+
 _MAX_SIDE = 256  # a longer side is left unrotated: its eigenvectors would cost more than they gain
 _SMALL_SIDE = 16  # matrices up to this size are padded into one stack, which compiles far sooner than many
 
@@ -27,7 +29,10 @@ class SoapState(NamedTuple):
 
 
 def scale_by_soap(b1: float = 0.85, b2: float = 0.95) -> optax.GradientTransformation:
-    """Precondition gradients over their last two axes. Call `refresh_bases` on the state every few steps."""
+    """Precondition gradients over their last two axes. Call `refresh_bases` on the state every few steps.
+
+    `b1` and `b2` are Adam's. They are lower than is usual, since a training here has only a few thousand steps.
+    """
 
     def init(params: Any) -> SoapState:
         def moments(like: jax.ShapeDtypeStruct) -> _Moments:
@@ -68,14 +73,7 @@ def refresh_bases(state: SoapState) -> SoapState:
 
 def _eigenvectors(matrices: Array, previous: Array) -> Array:
     """Where the solver fails, which it reports as NaN, the previous basis stays."""
-
-    def solve(matrix: Array) -> Array:
-        return jax.lax.linalg.eigh(matrix, symmetrize_input=False)[0]
-
-    if matrices.shape[-1] == 1:
-        return jnp.ones_like(matrices)
-    # On a CPU, a batched LAPACK call waits for the thread pool that it runs on: one on each core is a deadlock.
-    found = jax.lax.platform_dependent(matrices, cpu=lambda stack: jax.lax.map(solve, stack), default=solve)
+    found = eigenvectors(matrices)
     return jnp.where(jnp.isfinite(found).all((1, 2), keepdims=True), found, previous)
 
 

@@ -12,27 +12,21 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from lattice_flows.sampling.parallel import (
-    AXIS,
-    QUICK_COMPILE,
-    SHARED,
-    Packed,
-    all_devices,
-    compile_to_fit,
-    device_key,
-    named,
-    place,
-    precise,
-)
+from lattice_flows.device.compiling import KEEP_BARRIERS, compile_to_fit
+from lattice_flows.device.mesh import AXIS, SHARED, all_devices, per_device, place, precise
+from lattice_flows.device.streams import device_key
+from lattice_flows.device.trees import Packed
+from lattice_flows.flows.base import trained_variables
 from lattice_flows.training.losses import Loss
 from lattice_flows.training.soap import SoapState, refresh_bases, scale_by_soap
 
-BLOCK = 5
-"""Steps in a call, and between refreshes of the optimizer's bases."""
+STEPS_IN_A_CALL = 5
+"""The optimizer's bases are refreshed once in each call. They change slowly, and eigenvectors are dear."""
+_MAX_GRADIENT = 1e15  # its square must be finite in float32
 
 
-class Weights(NamedTuple):
-    """The trainable arrays of a model, and the optimizer's memory of them."""
+class Learnt(NamedTuple):
+    """The parameters of a model, in the order of `trained_variables`, and the optimizer's memory of them."""
 
     params: list[Array]
     optimizer: SoapState
@@ -42,59 +36,66 @@ class Stepper:
     """Trains the `nnx.Param`s of any model. Each device draws its share of the batch. Creating it compiles."""
 
     def __init__(self, model: nnx.Module, loss: Loss, batch: int, key: np.ndarray) -> None:
-        parts: Any = nnx.split(model, nnx.Param, ...)
-        self._graph, params, self._fixed = parts
-        leaves, self._tree = jax.tree.flatten(params)
-        self.paths, self._key = list(named(params)), key
-        self.initial: Weights = place(Weights(leaves, scale_by_soap().init(leaves)), SHARED)
-        self._problem, mesh = Packed.of((self._graph, self._tree, self._fixed, loss), source=model), all_devices()
-        arguments = self._problem, self.initial, key, np.array(0), np.zeros((BLOCK, len(leaves)))
-        wanted = -(-batch // mesh.size)
-        self._run, share = compile_to_fit(
-            lambda share: _sharded.lower(mesh, share, *arguments), wanted, "use a smaller lattice"
-        )
-        self.batch = batch if share == wanted else share * mesh.size
+        variables = trained_variables(model)
+        params = [variable.get_value() for variable in variables.values()]
+        self.names, self._key, self._parts = list(variables), key, nnx.split(model)
+        self.initial: Learnt = place(Learnt(params, scale_by_soap().init(params)), SHARED)
+        self._problem = Packed.of((self._parts, loss), source=model)
+        rates = np.zeros((STEPS_IN_A_CALL, len(params)))
+
+        def lower(share: int) -> jax.stages.Lowered:
+            return _on_devices.lower(all_devices(), share, self._problem, self.initial, key, np.array(0), rates)
+
+        self._run, share = compile_to_fit(lower, per_device(batch), "use a smaller lattice")
+        self.batch = batch if share == per_device(batch) else share * jax.device_count()
         """The batch asked for, or the smaller one that fits."""
 
-    def model(self, weights: Weights) -> Any:
-        """Return a copy of the model with these weights."""
-        params = [jax.device_put(np.asarray(param)) for param in weights.params]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, params), self._fixed, copy=True)
+    def model(self, learnt: Learnt) -> Any:
+        """Return a copy of the model with these parameters."""
+        return _with_params(self._parts, [jax.device_put(np.asarray(param)) for param in learnt.params])
 
     def advance(
-        self, weights: Weights, first_step: int, rates: Float[np.ndarray, "step param"]
-    ) -> tuple[Weights, Float[np.ndarray, "step batch"]]:
-        """Take BLOCK steps with these learning rates; return the new weights and each sample's loss."""
+        self, learnt: Learnt, first_step: int, rates: Float[np.ndarray, "step param"]
+    ) -> tuple[Learnt, Float[np.ndarray, "step batch"]]:
+        """Take a few steps with these learning rates; return their result and each sample's loss."""
         with precise():
-            weights, each = self._run(self._problem, weights, self._key, np.array(first_step), rates)
-        return weights, np.asarray(each, float)
+            learnt, losses = self._run(self._problem, learnt, self._key, np.array(first_step), rates)
+        return learnt, np.asarray(losses, float)
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=QUICK_COMPILE)
-def _sharded(mesh: Mesh, share: int, *arguments: Any) -> tuple[Weights, Array]:
-    return jax.shard_map(partial(_block, share), mesh=mesh, in_specs=SHARED, out_specs=SHARED, check_vma=False)(
-        *arguments
-    )
+def _with_params(parts: tuple[Any, ...], params: list[Array]) -> Any:
+    model = nnx.merge(*parts, copy=True)
+    for variable, value in zip(trained_variables(model).values(), params, strict=True):
+        variable.set_value(value)
+    return model
 
 
-def _block(
-    share: int, problem: Packed, weights: Weights, raw_key: Array, first_step: Array, rates: Array
-) -> tuple[Weights, Array]:
-    graph, tree, fixed, loss = problem.unpack()
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=KEEP_BARRIERS)
+def _on_devices(mesh: Mesh, share: int, *arguments: Any) -> tuple[Learnt, Array]:
+    steps = partial(_on_one_device, share)
+    return jax.shard_map(steps, mesh=mesh, in_specs=SHARED, out_specs=SHARED, check_vma=False)(*arguments)
 
-    def objective(params: list[Array], index: Array) -> tuple[Array, Array]:
-        return loss(nnx.merge(graph, tree.unflatten(params), fixed, copy=True), device_key(raw_key, index), share)
 
-    def step(weights: Weights, inputs: tuple[Array, Array]) -> tuple[Weights, Array]:
-        index, rate = inputs
-        gradients, each = jax.grad(objective, has_aux=True)(weights.params, index)
+def _on_one_device(
+    share: int, problem: Packed, learnt: Learnt, raw_key: Array, first_step: Array, rates: Array
+) -> tuple[Learnt, Array]:
+    parts, loss = problem.unpack()
+
+    def objective(params: list[Array], number: Array) -> tuple[Array, Array]:
+        return loss(_with_params(parts, params), device_key(raw_key, number), share)
+
+    def step(learnt: Learnt, inputs: tuple[Array, Array]) -> tuple[Learnt, Array]:
+        number, rate_of_each = inputs
+        gradients, losses = jax.grad(objective, has_aux=True)(learnt.params, number)
         gradients = jax.lax.pmean(gradients, AXIS)
-        # A non-finite gradient skips the step. The bound keeps its square finite in the optimizer too.
-        usable = optax.tree.norm(gradients) < 1e15
-        steps, optimizer = scale_by_soap().update([jnp.where(usable, g, 0) for g in gradients], weights.optimizer)
-        params = [p - (usable * r).astype(p.dtype) * s for p, r, s in zip(weights.params, rate, steps, strict=True)]
-        return Weights(params, optimizer), each
+        usable = optax.tree.norm(gradients) < _MAX_GRADIENT  # a NaN fails this too, and the step is skipped
+        changes, optimizer = scale_by_soap().update([jnp.where(usable, g, 0) for g in gradients], learnt.optimizer)
+        params = [
+            param - (usable * rate).astype(param.dtype) * change
+            for param, rate, change in zip(learnt.params, rate_of_each, changes, strict=True)
+        ]
+        return Learnt(params, optimizer), losses
 
-    weights, each = jax.lax.scan(step, weights, (first_step + jnp.arange(BLOCK), rates))
-    each = jax.lax.all_gather(each, AXIS, axis=1, tiled=True)
-    return weights._replace(optimizer=refresh_bases(weights.optimizer)), each
+    learnt, losses = jax.lax.scan(step, learnt, (first_step + jnp.arange(STEPS_IN_A_CALL), rates))
+    losses = jax.lax.all_gather(losses, AXIS, axis=1, tiled=True)
+    return learnt._replace(optimizer=refresh_bases(learnt.optimizer)), losses

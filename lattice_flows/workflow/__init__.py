@@ -1,1 +1,1 @@
-"""Configuration, run folders, scans, devices and signals."""
+"""Whole jobs: training and sampling in a folder, scans, merging, and stopping on a signal."""

@@ -7,16 +7,18 @@ from typing import Any
 
 from flax import nnx
 
+from lattice_flows.config import defaults
+from lattice_flows.config.defaults import Parent
+from lattice_flows.config.settings import FlowSettings, Settings, validated
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.layout import ENSEMBLE
+from lattice_flows.storage.layout import check_name, reserved_names
+from lattice_flows.storage.pieces import ENSEMBLE
 from lattice_flows.theory import Theory
-from lattice_flows.theory.names import check_name
-from lattice_flows.workflow import defaults
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.model import Model, load_parent
-from lattice_flows.workflow.run import training_ensemble
-from lattice_flows.workflow.sample import sample_into
-from lattice_flows.workflow.settings import FlowSettings, Settings, validated
+from lattice_flows.workflow.resources import check_resources
+from lattice_flows.workflow.sample import Sampling
+from lattice_flows.workflow.tasks import training_ensemble
 from lattice_flows.workflow.train import train_model
 
 
@@ -45,11 +47,10 @@ def train(
     keys |= {"start_from": name, "ensemble": data and data.name}
     settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
     parent = start_from if isinstance(start_from, Model | None) else load_parent(start_from, theory)
-    inherited = {"theory": parent.theory.to_dict(), "flow": parent.settings.flow.to_dict()} if parent else None
-    settings = defaults.resolve(theory, settings, inherited)
+    settings = defaults.resolve(theory, settings, Parent(parent.theory.shape, parent.settings.flow) if parent else None)
     if flow is not None:
         settings = settings.replace(flow=FlowSettings())
-    defaults.check_resources(theory, settings, Path(), new_draws=0)
+    check_resources(theory, settings, Path(), new_draws=0)
     return train_model(theory, settings, Job(progress), parent=parent, flow=flow, ensemble=data)
 
 
@@ -70,13 +71,13 @@ def sample(
         raise TypeError(f"sample takes a Model or a theory, not {source!r}; load_model reads a file or a preset")
     theory, model = (source.theory, source) if isinstance(source, Model) else (source, None)
     given = validated(Settings, {"seed": seed, "sample": keys})
-    if model is None and given.sample.algorithm in ("flow", "mixed"):
+    if model is None and given.sample.chosen and given.sample.chosen.uses_flow:
         raise ValueError(f"the algorithm {given.sample.algorithm!r} needs a model; pass the result of train(theory)")
     for name in observables or {}:
-        check_name(name, (), theory.to_dict())
+        check_name(name, reserved_names(theory))
     given = defaults.resolve(theory, given, None)
     settings = (model.settings if model else given).replace(seed=given.seed, sample=given.sample)
     with tempfile.TemporaryDirectory(prefix="lattice_flows_", ignore_cleanup_errors=True) as folder:
-        defaults.check_resources(theory, settings, Path(folder), new_draws=settings.sample.draws)
-        sample_into(Path(folder), theory, model, settings, Job(progress), observables)
+        check_resources(theory, settings, Path(folder), new_draws=settings.sample.draws)
+        Sampling(Path(folder), theory, model, Job(progress), observables or {}).run(settings)
         return Ensemble((Path(folder) / ENSEMBLE).open("rb"))  # the open file outlives its name

@@ -1,76 +1,45 @@
-"""The audit as a stage of a run: after training, or before sampling where the model brings none that holds."""
+"""The audit as a stage of a run, which saves and stops as the others do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from lattice_flows.analysis.audit import Audit
-from lattice_flows.sampling.audit import Arrays, audit
-from lattice_flows.sampling.state import Observables
-from lattice_flows.storage.files import Reader, Record, is_ours, load_record, save_record
-from lattice_flows.storage.layout import SEGMENTS, pieces
-from lattice_flows.theory import Theory
-from lattice_flows.theory.landscape import Landscape
-from lattice_flows.workflow.folder import AUDIT_CHECKPOINT
-from lattice_flows.workflow.job import Clock, Interrupted, Job
-from lattice_flows.workflow.model import Model, describe
-from lattice_flows.workflow.settings import Settings
+from lattice_flows.sampling.audit import AuditCheckpoint, Pause
+from lattice_flows.storage import files
+from lattice_flows.storage.attributes import CheckpointAttributes
+from lattice_flows.workflow.job import Clock, Interrupted
 
 
-def run_audit(
-    theory: Theory,
-    flow: Any,
-    landscape: Landscape,
-    seed: int,
-    clock: Clock,
-    saved: Mapping[str, Any],
-    save: Callable[[Arrays], None],
-    observables: Observables | None = None,
-) -> Audit:
-    """Go on from what was `saved`, and call `save` whenever the clock says so."""
+def pausing(clock: Clock, save: Callable[[AuditCheckpoint], None]) -> Pause:
+    """Return the function by which an audit saves whenever the clock says so."""
 
-    def pause(export: Callable[[], Arrays]) -> None:
+    def pause(checkpoint: Callable[[], AuditCheckpoint]) -> None:
         due, stop = clock.poll()
         if due:
-            save(export())
+            save(checkpoint())
         if stop:
             raise Interrupted("stopped during the audit")
 
-    # An audit that format 1 began made other moves, so it starts again.
-    saved = {} if "weighed" in saved else saved
-    return Audit(audit(theory, flow, landscape, seed, saved, pause, observables))
+    return pause
 
 
-def audit_for_sampling(
-    folder: Path,
-    theory: Theory,
-    model: Model | None,
-    landscape: Callable[[], Landscape],
-    settings: Settings,
-    job: Job,
-    observables: Observables | None,
-) -> Audit:
-    """Return the audit that the run began with, or the model's, or else make one.
+class AuditFile:
+    """The checkpoint of an audit that comes before sampling. Only the `leader` writes."""
 
-    A model's does not hold if it is of format 1, if the action has changed since, or if it lacks the `observables`.
-    """
-    known = [model.audit] if model and not observables else []
-    for path in pieces(folder)[-1:]:
-        with Reader(path, "ensemble") as last:
-            known.insert(0, Audit.of(last))
-    signature = theory.signature
-    if holding := next((found for found in known if found.is_of(signature)), None):
-        return holding
+    def __init__(self, path: Path, attrs: CheckpointAttributes, *, leader: bool) -> None:
+        self._path, self._attrs, self._leader = path, attrs, leader
 
-    checkpoint, attrs = folder / SEGMENTS / AUDIT_CHECKPOINT, describe(theory, settings)
-    purpose = {"theory": attrs["theory"], "seeds": [settings.seed], "model": model.fingerprint if model else ""}
-    record = load_record(checkpoint, "checkpoint") if is_ours(checkpoint, "checkpoint") else Record({}, {})
-    saved = record.arrays if all(record.attrs.get(key) == value for key, value in purpose.items()) else {}
+    def saved(self) -> AuditCheckpoint:
+        """Return what an audit of the same theory, model and seed has left here, or else nothing."""
+        found = files.attributes_if_ours(self._path, CheckpointAttributes)
+        if found is None or _purpose(found) != _purpose(self._attrs):
+            return {}
+        return files.load(self._path, CheckpointAttributes).arrays
 
-    def save(arrays: Arrays) -> None:
-        if job.leader:
-            overwrite = is_ours(checkpoint, "checkpoint")
-            save_record(checkpoint, "checkpoint", Record(attrs | purpose, arrays), overwrite=overwrite)
+    def save(self, arrays: AuditCheckpoint) -> None:
+        if self._leader:
+            is_ours = files.attributes_if_ours(self._path, CheckpointAttributes) is not None
+            files.save(self._path, files.Content(self._attrs, arrays), overwrite=is_ours)
 
-    job.say("auditing with reference chains")
-    return run_audit(theory, model and model.flow, landscape(), settings.seed, Clock(job), saved, save, observables)
+
+def _purpose(attrs: CheckpointAttributes) -> tuple[object, ...]:
+    return attrs.theory, attrs.model, attrs.config["seed"]

@@ -2,19 +2,21 @@
 
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lattice_flows.analysis.display import text_table
 from lattice_flows.analysis.estimate import strict
-from lattice_flows.analysis.weights import Weights
+from lattice_flows.analysis.weights import ImportanceWeights
+from lattice_flows.config.presets import presets, pretrained
+from lattice_flows.config.reading import parse, read_values
+from lattice_flows.records import below
+from lattice_flows.storage.attributes import Attributes, CheckpointAttributes, EnsembleAttributes, ModelAttributes
 from lattice_flows.storage.files import Reader
-from lattice_flows.storage.layout import AUDIT, FIELDS, LENGTHS, is_series, pieces, runs_inside
+from lattice_flows.storage.layout import ACCEPTED, AUDIT, AXES, FIELDS, LENGTHS, OBSERVABLES, TRAINER, WEIGHTS
+from lattice_flows.storage.pieces import CHECKPOINT, MODEL, pieces, runs_inside
 from lattice_flows.theory.lattice import shape_text
-from lattice_flows.workflow.config import parse, presets, pretrained, read_values
-from lattice_flows.workflow.folder import CHECKPOINT, MODEL
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,32 +45,31 @@ def info(source: str | Path | None = None) -> Info:
         path = found[0]
     elif not path.exists():
         path = pretrained().get(str(source).lower(), path)
-    with Reader(path, "model", "checkpoint", "ensemble") as reader:
+    with Reader[Attributes](path, ModelAttributes, CheckpointAttributes, EnsembleAttributes) as reader:
         attrs = reader.attrs
-        facts = {"file": str(path), "kind": reader.kind, "format_version": attrs["format_version"]}
-        facts |= {"shape": attrs["theory"]["shape"], "action": attrs["action"]}
-        facts |= _of_ensemble(reader) if reader.kind == "ensemble" else _of_training(reader)
-        facts |= {key: value for key, value in attrs["config"].items() if key != "theory"}
+        facts = {"file": str(path), "kind": attrs.kind, "format_version": attrs.format_version}
+        facts |= {"shape": attrs.theory["shape"], "action": attrs.action}
+        facts |= _of_ensemble(reader, attrs) if isinstance(attrs, EnsembleAttributes) else _of_training(reader)
+        facts |= {key: value for key, value in attrs.config.items() if key != "theory"}
         later = ("training_seconds", "sampling_seconds", "created", "sources", "devices", "versions")
         return Info(facts | {key: attrs[key] for key in later if key in attrs})
 
 
 def _of_training(reader: Reader) -> dict[str, Any]:
-    learnt = re.compile(r"^weights/.*(/own/|/shared/|/raw$|/log_scale$)")
-    sizes = [math.prod(shape) for name, shape in reader.shapes.items() if learnt.search(name)]
-    if reader.kind == "checkpoint":
-        return {"weights": sum(sizes), "step": int(reader.read("trainer/step"))}
-    return {"weights": sum(sizes), "ess": round(Weights.of([reader.read(f"{AUDIT}/log_weight")]).ess, 4)}
+    weights = sum(math.prod(shape) for shape in below(WEIGHTS, reader.shapes).values())
+    if isinstance(reader.attrs, ModelAttributes):
+        return {"weights": weights, "ess": round(ImportanceWeights.of([reader.read(f"{AUDIT}/log_weight")]).ess, 4)}
+    step = f"{TRAINER}/step"
+    return {"weights": weights, "step": int(reader.read(step)) if step in reader.shapes else 0}
 
 
-def _of_ensemble(reader: Reader) -> dict[str, Any]:
-    chains = reader.shapes["diagnostics/accepted"][0]
-    if "analysis" not in reader.attrs:
-        return {"kind": "run in progress", "chains": chains, "draws": chains * max(reader.attrs["next_draw"], 0)}
-    diagnostics = reader.attrs["analysis"]["diagnostics"]
+def _of_ensemble(reader: Reader, attrs: EnsembleAttributes) -> dict[str, Any]:
+    chains = reader.shapes[ACCEPTED][0]
+    if attrs.analysis is None:
+        return {"kind": "run in progress", "chains": chains, "draws": chains * max(attrs.next_draw, 0)}
     return {
         "chains": chains,
         "draws": int(reader.read(LENGTHS).sum()),
-        "observables": [k.split("/")[1] for k in reader.shapes if k.startswith("observables/") and is_series(k)],
+        "observables": [name for name in below(OBSERVABLES, reader.shapes) if name not in AXES],
         "fields": reader.shapes.get(FIELDS),
-    } | {key: diagnostics[key] for key in ("algorithm", "ess", "trusted", "problems")}
+    } | {key: attrs.analysis["diagnostics"][key] for key in ("algorithm", "ess", "trusted", "problems")}

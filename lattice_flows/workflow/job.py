@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-_LOG_SECONDS = 15
+_LOG_SECONDS = 15  # between lines of progress, where there is no terminal for a bar
 
 
 class Interrupted(Exception):
@@ -71,7 +71,7 @@ class Clock:
 
     def poll(self, *, full: bool = False) -> tuple[bool, bool]:
         """Return whether to save and whether to stop. All processes ask together, and get one answer."""
-        from lattice_flows.sampling.parallel import anywhere
+        from lattice_flows.device.mesh import anywhere
 
         # A kill may lose 5 s or a tenth of the work, and never a minute; these leave time for the saving itself.
         due = full or time.monotonic() - self._saved > min(max(self.seconds / 14, 3), 45)

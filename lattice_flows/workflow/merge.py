@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lattice_flows.analysis.audit import Audit
-from lattice_flows.analysis.observables import Source
-from lattice_flows.analysis.summary import Analysis
+from lattice_flows.analysis.result import Analysis
+from lattice_flows.analysis.source import Source
 from lattice_flows.storage import Ensemble, load_ensemble
-from lattice_flows.storage.layout import stack
+from lattice_flows.storage.joining import stack
 from lattice_flows.workflow.finish import write_ensemble
 
-_DESCRIBING = ("config", "versions", "devices", "model", "thin")
+_OF_EACH_SOURCE = ("config", "versions", "devices", "model", "thin")
+"""The merged file has the first source's as its own."""
 
 
 def merge(sources: Sequence[Source], out: str | Path) -> Analysis:
@@ -21,40 +22,34 @@ def merge(sources: Sequence[Source], out: str | Path) -> Analysis:
         raise ValueError("merge takes at least two ensembles")
     ensembles = [load_ensemble(source) for source in sources]
     for ensemble in ensembles:
-        if "analysis" not in ensemble.attrs:
+        if ensemble.attrs.analysis is None:
             raise ValueError(f"{ensemble.name} is a run in progress; let it finish first")
     for a, b in itertools.combinations(ensembles, 2):
         _check_pair(a, b)
-    first = ensembles[0].attrs
-
-    def each(key: str) -> list[Any]:
-        return [ensemble.attrs[key] for ensemble in ensembles]
-
-    def fill(file: Any) -> dict[str, Any]:
-        stack(file, ensembles)
-        symmetries = [key for key in ("symmetric", "homogeneous", "isotropic") if key in first]
-        trainings = dict(zip(each("model"), each("training_seconds"), strict=True))
-        return {key: first[key] for key in ("theory", "action", *symmetries, *_DESCRIBING)} | {
-            "algorithm": "+".join(sorted({name for names in each("algorithm") for name in names.split("+")})),
-            "seeds": [seed for seeds in each("seeds") for seed in seeds],
-            "sources": [source for ensemble in ensembles for source in _sources(ensemble)],
-            "training_seconds": sum(trainings.values()),
-            "plain_hmc_draws": max(ensemble.attrs.get("plain_hmc_draws", 0) for ensemble in ensembles),
-            "next_draw": max(each("next_draw")),
-        }
-
-    return write_ensemble(Path(out), fill, seconds=lambda: sum(each("sampling_seconds")), overwrite=False)
+    each = [ensemble.attrs for ensemble in ensembles]
+    attrs = replace(
+        each[0],
+        algorithm="+".join(sorted({algorithm.name for ensemble in ensembles for algorithm in ensemble.algorithms})),
+        seeds=[seed for one in each for seed in one.seeds],
+        sources=[source for ensemble in ensembles for source in _sources(ensemble)],
+        training_seconds=sum({one.model: one.training_seconds for one in each}.values()),  # once for each model
+        plain_hmc_draws=max(one.plain_hmc_draws for one in each),
+        next_draw=max(one.next_draw for one in each),
+        analysis=None,
+        lag_draws=None,
+    )
+    seconds = sum(one.sampling_seconds for one in each)
+    return write_ensemble(
+        Path(out), attrs, lambda file: stack(file, ensembles), seconds=lambda: seconds, overwrite=False
+    )
 
 
 def _check_pair(a: Ensemble, b: Ensemble) -> None:
-    if a.attrs["theory"] != b.attrs["theory"]:
-        raise ValueError(
-            f"{a.name} is of {a.attrs['theory']} but {b.name} of {b.attrs['theory']}; merge takes one theory"
-        )
-    audits = Audit.of(a), Audit.of(b)
-    if all(audit.crosses_barriers for audit in audits) and not audits[0].is_of(audits[1].arrays["signature"][0]):
+    if a.attrs.theory != b.attrs.theory:
+        raise ValueError(f"{a.name} is of {a.attrs.theory} but {b.name} of {b.attrs.theory}; merge takes one theory")
+    if a.audit.signature is not None and b.audit.signature is not None and not a.audit.is_of(b.audit.signature[0]):
         raise ValueError(f"{a.name} and {b.name} have actions of one name that differ; merge takes one theory")
-    if shared := set(a.attrs["seeds"]) & set(b.attrs["seeds"]):
+    if shared := set(a.attrs.seeds) & set(b.attrs.seeds):
         raise ValueError(
             f"{a.name} and {b.name} were both drawn with seed {shared.pop()}, so they repeat one random stream; "
             "give each run its own seed"
@@ -64,5 +59,5 @@ def _check_pair(a: Ensemble, b: Ensemble) -> None:
 
 
 def _sources(ensemble: Ensemble) -> list[dict[str, Any]]:
-    own = {"file": ensemble.name, "chains": ensemble.chains} | {key: ensemble.attrs[key] for key in _DESCRIBING}
-    return ensemble.attrs.get("sources", [own])
+    own = {"file": ensemble.name, "chains": ensemble.chains} | {key: ensemble.attrs[key] for key in _OF_EACH_SOURCE}
+    return ensemble.attrs.sources or [own]

@@ -2,32 +2,24 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lattice_flows.analysis.scaling import TABLE, Scan, load_scan
-from lattice_flows.storage import Ensemble
-from lattice_flows.storage.atomic import keep_original
-from lattice_flows.storage.files import Reader
-from lattice_flows.storage.layout import ENSEMBLE
+from lattice_flows.analysis.scaling import Scan
+from lattice_flows.config.reading import ConfigSource, parse, read_values
+from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Phi4
-from lattice_flows.theory.lattice import shape_text
-from lattice_flows.theory.names import BUILT_IN
-from lattice_flows.theory.phi4 import COUPLINGS
-from lattice_flows.workflow.config import ConfigSource, parse, read_values
-from lattice_flows.workflow.folder import MODEL, recorded_files, stored_config
+from lattice_flows.workflow.config_file import recorded_files
+from lattice_flows.workflow.folder import Folder
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.run import Run
+from lattice_flows.workflow.scan_table import check_convention, point_folder, update_table
 
-_MAX_POINTS = 10_000
-_DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
-_ESTIMATES = (*BUILT_IN, "log_z", "free_energy_density")
-_COLUMNS = {"shape", "volume", *COUPLINGS, "h", *_DIAGNOSTICS, "trusted", "problems", "action"}
-_COLUMNS |= {*_ESTIMATES, *(f"{name}_error" for name in _ESTIMATES)}
+_MAX_POINTS = 10_000  # more are a slip, such as a list where a shape was meant
 
 
 def scan(
@@ -52,88 +44,40 @@ class Grid:
         self._share = [self._theories[k] for k in np.array_split(np.arange(len(self._theories)), tasks)[task]]
         for theory in self._share:
             self._run(theory)
-        for row in (self._earlier_rows() or [])[:1]:
-            if missing := self._theories[0].couplings.keys() - row.keys():
-                raise ValueError(
-                    f"{self._folder} holds a scan in a convention without {missing.pop()}; use a new folder"
-                )
+        check_convention(self._folder, self._theories[0])
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0) -> Scan:
         """Run what is left to do, and write the table after every point."""
         for number, theory in enumerate(self._share, 1):
             run = self._run(theory)
-            if not run.finished:
+            if run.tasks.any_left:
                 job.say(f"point {number} of {len(self._share)}: {run.folder.name}")
                 run.execute(job, start)
-                self._table()
-        return self._table()
-
-    def _point(self, theory: Phi4) -> Path:
-        couplings = [f"{name}={value!r}" for name, value in theory.to_dict().items() if name != "shape"]
-        return self._folder / "_".join([shape_text(theory.shape), *couplings])
+                update_table(self._folder, self._theories)
+        return update_table(self._folder, self._theories)
 
     def _run(self, theory: Phi4) -> Run:
-        folder, train = self._point(theory), dict(self._values.get("train", {}))
+        folder, train = point_folder(self._folder, theory), dict(self._values.get("train", {}))
         # With one seed for all, neighbouring points would share their noise, and a fit would take it for signal.
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {folder.name}".encode()).digest()[:6])
-        if stored := stored_config(folder):
+        if stored := Folder.at(folder).config:
             train["start_from"] = recorded_files(folder).get("start_from", stored["train"].get("start_from"))
         else:
             train["start_from"] = self._nearest(theory) or train.get("start_from")
         return Run(self._values | {"theory": theory.to_dict(), "seed": seed, "train": train}, (), folder)
 
     def _nearest(self, theory: Phi4) -> str | None:
-        """Return the finished model that is nearest in size, and then in its couplings."""
+        """Return the finished model that is nearest in size, and then in the terms of its action."""
 
         def distance(other: Phi4) -> tuple[float, float]:
-            return abs(np.log(other.volume / theory.volume)), float(
-                np.linalg.norm(np.subtract(other.coefficients, theory.coefficients))
-            )
+            links, potential = other.terms.plus(theory.terms, times=-1)
+            return abs(math.log(other.volume / theory.volume)), math.hypot(*links.values(), *potential.values())
 
-        fixed = self._values.get("train", {}).get("steps") == 0
-        suitable = (t for t in self._theories if len(t.shape) == len(theory.shape) and not fixed)
-        trained = [t for t in suitable if (self._point(t) / MODEL).exists()]
-        return str(self._point(min(trained, key=distance)).absolute()) if trained else None
-
-    def _table(self) -> Scan:
-        """Return the rows of this grid's finished points, and add them to the folder's table."""
-        while True:
-            rows = [_row(t, path) for t in self._theories if (path := self._point(t) / ENSEMBLE).exists()]
-            if not rows:
-                return Scan(rows)
-            earlier = self._earlier_rows()
-            if earlier is None:  # the user's own file, or one that they have edited
-                keep_original(self._folder / TABLE)
-                earlier = [_row(theory, path) for theory, path in self._points_on_disk()]
-            table = Scan(sorted(({_key(row): row for row in earlier + rows}).values(), key=lambda row: row["volume"]))
-            table.save(self._folder / TABLE)
-            # Another task may have finished a point meanwhile, and this table has then replaced its newer one.
-            if len(rows) == sum((self._point(theory) / ENSEMBLE).exists() for theory in self._theories):
-                return Scan(rows)
-
-    def _earlier_rows(self) -> list[dict[str, Any]] | None:
-        """Return the rows of the folder's table, or None if that file is not as we wrote it."""
-        path = self._folder / TABLE
-        if not path.exists():
-            return []
-        try:
-            table = load_scan(path)
-        except ValueError:
+        if self._values.get("train", {}).get("steps") == 0:  # every point uses the given model as it is
             return None
-        ours = set(table.rows[0]) <= _COLUMNS and table.to_csv().encode() == path.read_bytes()
-        return table.rows if ours else None
-
-    def _points_on_disk(self) -> Iterator[tuple[Phi4, Path]]:
-        """Yield the finished points of any earlier scan of this folder in the same convention."""
-        for path in sorted(self._folder.glob(f"*/{ENSEMBLE}")):
-            with suppress(ValueError), Ensemble(path) as ensemble:
-                theory = ensemble.theory
-                if path.parent == self._point(theory) and theory.couplings.keys() == self._theories[0].couplings.keys():
-                    yield theory, path
-
-
-def _key(row: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(row.get(name) for name in ("shape", *COUPLINGS, "h"))
+        suitable = (other for other in self._theories if len(other.shape) == len(theory.shape))
+        trained = [other for other in suitable if (point_folder(self._folder, other) / MODEL).exists()]
+        return str(point_folder(self._folder, min(trained, key=distance)).absolute()) if trained else None
 
 
 def _points(theory: Any) -> list[Any]:
@@ -149,22 +93,3 @@ def _points(theory: Any) -> list[Any]:
     if (count := np.prod([len(values) for values in axes.values()], dtype=float)) > _MAX_POINTS:
         raise ValueError(f"the scan has {count:,.0f} points, above the limit of {_MAX_POINTS:,}")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-def _row(theory: Phi4, path: Path) -> dict[str, Any]:
-    with Reader(path, "ensemble") as reader:
-        analysis = reader.attrs["analysis"]
-    numbers: dict[str, float | None] = {}
-    for name, estimate in analysis["observables"].items():
-        numbers |= {name: estimate["mean"], f"{name}_error": estimate["error"]}
-    diagnostics = analysis["diagnostics"]
-    numbers |= {name: diagnostics[name] for name in _DIAGNOSTICS}
-    return {
-        **{"shape": shape_text(theory.shape), "volume": theory.volume, **theory.couplings, "h": theory.h},
-        **{name: np.nan if value is None else value for name, value in numbers.items()},
-        **{
-            "trusted": diagnostics["trusted"],
-            "problems": " | ".join(diagnostics["problems"]),
-            "action": theory.formula,
-        },
-    }

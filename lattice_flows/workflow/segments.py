@@ -1,18 +1,21 @@
 """Saving a run's draws as it goes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from lattice_flows.sampling.sampler import Block
-from lattice_flows.storage.files import Reader, Record, is_ours, save_record
-from lattice_flows.storage.layout import SEGMENTS, pieces, segments
-from lattice_flows.workflow.defaults import DRAWS_PER_STATE
-from lattice_flows.workflow.folder import AUDIT_CHECKPOINT
+from lattice_flows.storage import files
+from lattice_flows.storage.attributes import CheckpointAttributes, EnsembleAttributes
+from lattice_flows.storage.files import Content, attributes_if_ours
+from lattice_flows.storage.joining import Piece
+from lattice_flows.storage.layout import series_by_path
+from lattice_flows.storage.pieces import AUDIT_CHECKPOINT, SEGMENTS, pieces, segment_path, segments
+from lattice_flows.workflow.resources import DRAWS_PER_STATE
 
-_SEGMENT_BYTES = 2**26
+_SEGMENT_BYTES = 2**26  # of draws that may wait in memory
 
 
 class Segments:
@@ -22,65 +25,69 @@ class Segments:
     here too, and the next save replaces that segment by a longer one.
     """
 
-    def __init__(self, folder: Path, beside_draws: Callable[[Block], Record], *, leader: bool) -> None:
+    def __init__(
+        self, folder: Path, beside_draws: Callable[[Block], Content[EnsembleAttributes]], *, leader: bool
+    ) -> None:
         self._folder, self._beside_draws, self._leader = folder, beside_draws, leader
-        self._whole, self._waiting, self._least_bytes = pieces(folder), list[Block](), 0
+        self._final, self._least_bytes = pieces(folder), 0
+        self._waiting: list[dict[str, np.ndarray]] = []
 
     def add(self, block: Block) -> None:
-        if self._waiting:  # only the last state is needed, and each holds a device's memory
-            self._waiting[-1] = self._waiting[-1]._replace(state=None)  # type: ignore[arg-type]
-        self._waiting.append(block)
+        if not self._waiting:
+            self._first_draw = block.first
+        self._waiting.append(series_by_path(block.draws))
+        self._last_block = block
 
     @property
     def full(self) -> bool:
-        return self._bytes > max(_SEGMENT_BYTES, self._least_bytes)
+        return self._waiting_bytes > max(_SEGMENT_BYTES, self._least_bytes)
 
     @property
-    def _bytes(self) -> int:
-        return sum(array.nbytes for block in self._waiting for array in block.series.values())
+    def _waiting_bytes(self) -> int:
+        return sum(array.nbytes for series in self._waiting for array in series.values())
 
     def save(self) -> None:
         """Every process must call this together."""
         if not self._waiting:
             return
-        record, path = self._record(), self._folder / SEGMENTS / f"{self._waiting[0].first}_{self._waiting[-1].stop}.h5"
+        content, path = self._content(), segment_path(self._folder, self._first_draw, self._last_block.stop)
         if self._leader:
-            save_record(path, "ensemble", record, overwrite=_is_segment(path))
+            files.save(path, content, overwrite=_is_segment(path))
             self.remove_others(path)
-        self._least_bytes = DRAWS_PER_STATE * (sum(array.nbytes for array in record.arrays.values()) - self._bytes)
-        if self._bytes >= self._least_bytes:
-            self._whole.append(path)
+        state_bytes = sum(array.nbytes for array in content.arrays.values()) - self._waiting_bytes
+        self._least_bytes = DRAWS_PER_STATE * state_bytes
+        if self._waiting_bytes >= self._least_bytes:
+            self._final.append(path)
             self._waiting.clear()
 
-    def parts(self) -> list[Path | Record]:
+    def parts(self) -> list[Piece]:
         """Return all draws in order. Every process must call this together."""
-        return [*self._whole, self._record()] if self._waiting else [*self._whole]
+        return [*self._final, self._content()] if self._waiting else [*self._final]
 
-    def _record(self) -> Record:
-        blocks, rest = self._waiting, self._beside_draws(self._waiting[-1])
-        series = {name: np.concatenate([block.series[name] for block in blocks], 1) for name in blocks[0].series}
-        return Record(rest.attrs, series | rest.arrays)
+    def _content(self) -> Content[EnsembleAttributes]:
+        attrs, others = self._beside_draws(self._last_block)
+        series = {path: np.concatenate([block[path] for block in self._waiting], 1) for path in self._waiting[0]}
+        return Content(attrs, {**series, **others})
 
     def remove_others(self, *kept: Path) -> None:
         """Delete the segments that are not part of the run: superseded ones, and any beyond a gap."""
-        _remove(set(segments(self._folder)) - {*self._whole, *kept})
+        _remove(set(segments(self._folder)) - {*self._final, *kept})
 
     def remove_all(self) -> None:
         """Delete what the run wrote into the folder of segments, and that folder if nothing else is in it."""
-        _remove(set(segments(self._folder)))
-        if is_ours(checkpoint := self._folder / SEGMENTS / AUDIT_CHECKPOINT, "checkpoint"):
-            checkpoint.unlink()
+        _remove(segments(self._folder))
+        if attributes_if_ours(self._folder / AUDIT_CHECKPOINT, CheckpointAttributes):
+            (self._folder / AUDIT_CHECKPOINT).unlink()
         with suppress(OSError):
             (self._folder / SEGMENTS).rmdir()
 
 
-def _remove(paths: set[Path]) -> None:
+def _remove(paths: Iterable[Path]) -> None:
     for path in filter(_is_segment, paths):
         path.unlink()
 
 
 def _is_segment(path: Path) -> bool:
     """A user's file may have a segment's name, and may even be an ensemble; but then it has been analyzed."""
-    with suppress(ValueError, OSError), Reader(path, "ensemble") as reader:
-        return "analysis" not in reader.attrs
-    return False
+    attrs = attributes_if_ours(path, EnsembleAttributes)
+    return attrs is not None and attrs.analysis is None

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from lattice_flows.device.ranks import Ranks
 from lattice_flows.workflow.job import Interrupted, Job
-from lattice_flows.workflow.ranks import Ranks
 
-_GRACE_SECONDS, _POLL_SECONDS = 7, 0.2
+_GRACE_SECONDS, _POLL_SECONDS = 7, 0.2  # so that a command ends within 10 s of a signal
 _STOP, _FAILURE, _ENDING = "stop", "failure", "ending"
 """The notes: that a rank was told to stop, why one failed, and why rank 0 stopped early, or nothing if it finished."""
 

@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 from lattice_flows import Estimate, estimate_series
 from lattice_flows.analysis import convergence
 from lattice_flows.analysis.table import Table
-from lattice_flows.analysis.weights import TargetSide, Weights
+from lattice_flows.analysis.weights import ImportanceWeights, TargetSide
 
 
 def ar1(tau, shape, seed=0):
@@ -89,12 +89,12 @@ def test_binned_slabs_and_padded_chains_give_the_same_result():
 
 def test_weights_of_known_laws():
     rng = np.random.default_rng(0)
-    normal = Weights.of(np.split(1000 + 0.5 * rng.normal(size=200_000), 4))
+    normal = ImportanceWeights.of(np.split(1000 + 0.5 * rng.normal(size=200_000), 4))
     assert normal.ess == pytest.approx(np.exp(-0.25), abs=0.004)
     assert abs(normal.log_z.mean - 1000.125) < 4 * normal.log_z.error < 0.005
     assert normal.flaw is None
     for k in (0.3, 0.9):
-        pareto = Weights.of([np.log(stats.pareto(1 / k).rvs(200_000, rng))])
+        pareto = ImportanceWeights.of([np.log(stats.pareto(1 / k).rvs(200_000, rng))])
         assert pareto.tail_index == pytest.approx(k, abs=0.12)
         assert bool(pareto.flaw) == (k > 0.7)
 
@@ -104,11 +104,33 @@ def test_the_target_side_finds_a_missed_peak_but_spares_a_wide_flow(missed):
     """The flow is a normal law of width 4, and the target has the share `missed` elsewhere."""
     rng = np.random.default_rng(0)
     proposed, target = (np.log(4) - 15 / 32 * rng.normal(0, width, (32, 1000)) ** 2 for width in (4, 1))
-    own = Weights.of([proposed])
+    own = ImportanceWeights.of([proposed])
     side = TargetSide.of(np.where(rng.random(target.shape) < missed, 50, target), own)
     assert abs(side.log_z.mean + np.log(1 - missed)) < 4 * side.log_z.error < 0.06
     assert bool(side.flaw(own)) == bool(missed)
     assert side.ess == pytest.approx(0 if missed else 31**0.5 / 16, abs=0.015)
+
+
+@pytest.mark.parametrize("law", [stats.lognorm(0.3), stats.lognorm(1.5), stats.pareto(1.1), stats.beta(2, 2)])
+@pytest.mark.parametrize("count", [200, 4096, 100_000])
+def test_the_tail_index_is_that_of_arviz(law, count):
+    """ArviZ adds ten imaginary weights of index ½ to the tail, which we take out again."""
+    from arviz_stats.base import array_stats
+
+    log_weights, tail = np.log(law.rvs(count, np.random.default_rng(0))), int(min(count / 5, 3 * count**0.5))
+    theirs = float(array_stats.psislw(-log_weights)[1])  # it takes log-likelihoods, which are minus the log-weights
+    assert ImportanceWeights.of([log_weights]).tail_index == pytest.approx((theirs * (tail + 10) - 5) / tail, abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(4, 101), (8, 2000), (32, 3125)])
+@pytest.mark.parametrize("fault", ["none", "shifted", "wider", "drifting", "repeats"])
+def test_r_hat_is_that_of_arviz(fault, shape):
+    import arviz
+
+    x, first = ar1(3.0, shape), np.arange(shape[0])[:, None] == 0
+    spoilt = {"shifted": x + first, "wider": x * (1 + 2 * first), "drifting": x + np.linspace(0, 2, shape[1])}
+    x = (spoilt | {"none": x, "repeats": x.round()})[fault]
+    assert convergence.r_hat(x) == pytest.approx(float(arviz.rhat(x)), rel=1e-6)
 
 
 def test_convergence_measures():

@@ -5,7 +5,7 @@ import pytest
 
 import lattice_flows as lf
 import truth
-from lattice_flows.analysis.observables import UntrustedWarning
+from lattice_flows.analysis.source import UntrustedWarning
 from support import Gaussian, assert_agrees, untrained
 
 

@@ -7,16 +7,17 @@ import pytest
 from flax import nnx
 from scipy import stats
 
-from lattice_flows.flows import ZeroMode, noise
+from lattice_flows.device import noise
+from lattice_flows.device.compiling import KEEP_BARRIERS
+from lattice_flows.flows import ZeroMode, get_arrays
 from lattice_flows.flows.base import PathSample
-from lattice_flows.flows.build import build_flow, get_arrays
+from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.spectrum import Spectrum
-from lattice_flows.flows.transfer import transfer
-from lattice_flows.sampling.parallel import QUICK_COMPILE
+from lattice_flows.flows.transfer import match_stencils, teachers, transfer
 from lattice_flows.theory.gaussian import FreeField
 from support import shaken
 
-OPTIONS = QUICK_COMPILE | {"xla_backend_optimization_level": 0}
+OPTIONS = KEEP_BARRIERS | {"xla_backend_optimization_level": 0}
 SETTINGS = dict(architecture="multiscale", bijection=["rational"], depth=1, symmetric=True, zero_mode=True, layers=3)
 SETTINGS |= dict(zero_mode_position="field", width=[3], neighbours=[5], separation=[2])
 CASES = {
@@ -112,9 +113,11 @@ def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
     transfer(old, new, scale=1.0)
     pairs = zip(old.tiers, new.tiers, strict=True) if hasattr(old, "tiers") else [(old, new)]
     for a, b in pairs:
-        for name, value in (a.conditioner.own_weights() | a.conditioner.head_weights()).items():
-            found = (b.conditioner.own_weights() | b.conditioner.head_weights())[name]
-            np.testing.assert_allclose(found, value, atol=1e-5, err_msg=name)
+        expected, found = (
+            jax.tree.leaves((c.stencil_weights(), c.head_weights())) for c in (a.conditioner, b.conditioner)
+        )
+        for value, copy in zip(expected, found, strict=True):
+            np.testing.assert_allclose(copy, value, atol=1e-5)
     np.testing.assert_array_equal(get_arrays(new)["zero_mode/raw"], get_arrays(old)["zero_mode/raw"])
 
 
@@ -124,6 +127,41 @@ def test_transfer_between_any_lattices_carries_the_shared_weights(small, large):
     transfer(old, new, scale=1.0)
     np.testing.assert_equal(*(get_arrays(flow.tiers[0].conditioner.shared) for flow in (old, new)))
     assert all(np.isfinite(array).all() for array in get_arrays(new).values())
+
+
+def taps_by_offset(flow, number):
+    """For each network of a tier, the column of T at each offset, in units of its stencil's spacing."""
+    taps = np.asarray(flow.tiers[number].conditioner.stencil_weights().taps)
+    for offsets, matrix in zip(np.asarray(flow.geometries[number][...]), taps, strict=True):
+        spacing = np.gcd.reduce(offsets.ravel())
+        yield {tuple(offset // spacing): column for offset, column in zip(offsets, matrix.T, strict=True)}
+
+
+def test_transfer_gives_each_tap_to_the_same_offset_in_the_same_geometry():
+    """The larger lattice's middle tier has one level more, so each geometry occurs there at two spacings."""
+    settings = dict(neighbours=[8], separation=[4, 4], width=[3])
+    old, new = flow_of((16, 16), **settings), flow_of((32, 32), **settings)
+    transfer(old, new, scale=1.0)
+    matched = 0
+    for pupil in taps_by_offset(new, 1):
+        for teacher in taps_by_offset(old, 1):
+            if pupil.keys() == teacher.keys():
+                np.testing.assert_allclose([pupil[offset] for offset in teacher], list(teacher.values()), atol=1e-5)
+                matched += 1
+    assert matched >= len(new.geometries[1]) > len(old.geometries[1]) > 4
+
+
+def test_stencils_are_matched_by_their_offsets_and_not_by_their_order():
+    left, right, up, down, corner, absent = (0, -1), (0, 1), (1, 0), (-1, 0), (1, 1), (0, 0)
+    old = np.array([[left, right, corner], [up, down, corner]])
+    network, column = match_stencils(old, 2 * np.array([[down, up, absent], [corner, right, (-3, 0)]]))
+    assert (network.tolist(), column.tolist()) == ([1, 0], [[1, 0, -1], [2, 1, -1]])
+
+
+def test_tiers_pair_off_from_the_finest():
+    assert teachers(4, 6) == {0: 0, 1: 1, 2: 1, 3: 1, 4: 2, 5: 3}
+    assert teachers(5, 3) == {0: 0, 1: 3, 2: 4}
+    assert teachers(2, 4) == {0: 0, 3: 1}
 
 
 def test_noise_is_normal_white_and_continues_its_stream():

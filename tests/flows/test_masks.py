@@ -6,14 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lattice_flows.flows.masks import ABSENT
-from lattice_flows.flows.multiscale import plan_tiers
-from lattice_flows.flows.tiers import check_partition
+from lattice_flows.flows.packing import check_partition, pack
+from lattice_flows.flows.plan import plan_tiers
+from lattice_flows.theory.lattice import coordinates, shortest
 
 shapes = st.integers(1, 4).flatmap(lambda d: st.tuples(*[st.integers(1, (300, 23, 8, 5)[d - 1])] * d))
 
 
 def plan(shape, separation=4):
-    return plan_tiers(shape, neighbours=[6, 12], separation=[separation], width=[4, 8])[0]
+    return [pack(tier) for tier in plan_tiers(shape, neighbours=[6, 12], separation=[separation], width=[4, 8])]
 
 
 @given(shapes, st.sampled_from([1, 4, 8]))
@@ -35,6 +36,18 @@ def test_any_shape_takes_little_padding_and_rounds_that_grow_slower_than_the_vol
     assert sum(tier.sites.size for tier in small) < 1.6 * math.prod(shape)
     rounds = [sum(len(tier.sites) for tier in tiers) for tiers in (small, large)]
     assert rounds[1] / rounds[0] < math.prod(larger) / math.prod(shape)
+
+
+@given(shapes)
+def test_a_stencil_holds_the_nearest_sites_of_earlier_steps(shape):
+    points, earlier = coordinates(shape), np.empty(0, int)
+    for tier in plan_tiers(shape, neighbours=[4], separation=[4], width=[2]):
+        for step in range(tier.step.max() + 1 if tier.width else 0):
+            for site, stencil in zip(tier.sites[tier.step == step], tier.stencil[tier.step == step], strict=True):
+                distance2 = (shortest(points - points[site], shape) ** 2).sum(1)
+                nearest = np.sort(distance2[earlier])[: len(stencil)]
+                np.testing.assert_array_equal(distance2[stencil[stencil != ABSENT]], nearest)
+            earlier = np.append(earlier, tier.sites[tier.step == step])
 
 
 def test_broken_masks_are_refused():

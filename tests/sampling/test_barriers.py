@@ -14,8 +14,9 @@ from scipy.sparse.csgraph import connected_components
 
 import lattice_flows as lf
 import truth
-from lattice_flows.analysis.audit import Audit
-from lattice_flows.sampling import barriers
+from lattice_flows.analysis.reference import remembers_start, sectors
+from lattice_flows.sampling import block
+from lattice_flows.sampling.moves.reflections import cluster_roots
 from lattice_flows.theory.landscape import explore
 from support import Gaussian, assert_agrees, untrained
 
@@ -43,37 +44,8 @@ def test_clusters_are_the_connected_components(shape, density, seed):
     ends = np.concatenate([[index[b], np.roll(index, -1, mu)[b]] for mu, b in enumerate(bonds)], 1)
     _, labels = connected_components(coo_array((np.ones(ends.shape[1]), ends), (index.size,) * 2), directed=False)
     lowest = np.unique(labels, return_index=True)[1][labels]
-    roots = jax.jit(barriers.cluster_roots, static_argnums=(1, 2))(list(bonds), offsets, shape)
+    roots = jax.jit(cluster_roots, static_argnums=(1, 2))(list(bonds), offsets, shape)
     np.testing.assert_array_equal(roots.ravel(), lowest)
-
-
-@pytest.mark.parametrize("move", ["single_sites", "clusters", "jump", "flip_sign"])
-def test_each_move_alone_keeps_the_distribution_and_crosses_a_barrier(move):
-    """On three sites the density is drawn from a grid. The last term is one that links and a potential cannot fit."""
-
-    def action(phi):
-        wells = 0.6 * phi**2 * (phi**2 - 4) ** 2 - 0.3 * phi
-        return jnp.sum(0.3 * (jnp.roll(phi, 1) - phi) ** 2 + wells) + 0.05 * jnp.prod(phi) ** 2 - 0.2 * jnp.prod(phi)
-
-    theory, rng = lf.CustomAction((3,), action, "three wells"), np.random.default_rng(0)
-    terrain, (x, step) = explore(theory).terrain, np.linspace(-2.7, 2.7, 217, retstep=True)
-    grid = np.stack(np.meshgrid(x, x, x), -1).reshape(-1, 3)
-    density = np.exp(-theory.host_action()(grid))
-    start = rng.choice(grid, 20_000, p=density / density.sum()) + step * rng.uniform(-0.5, 0.5, (20_000, 3))
-
-    def update(k, phi):
-        arguments = jax.random.fold_in(jax.random.key(0), k), phi, theory.action
-        if move in ("single_sites", "clusters"):
-            return barriers.reflect(*arguments, terrain, getattr(barriers, move))
-        return barriers.jump(*arguments, terrain.wells) if move == "jump" else barriers.flip_sign(*arguments)
-
-    with jax.enable_x64(True):
-        terrain = jax.tree.map(jnp.asarray, terrain)
-        end = np.asarray(jax.jit(lambda phi: jax.lax.fori_loop(0, 30, update, phi))(start))
-    assert (abs(end - start).max(1) > 1.2).mean() > 0.05
-    for f in (lambda p: p.sum(1), lambda p: (p**2).sum(1), lambda p: p.sum(1) ** 2, lambda p: p.prod(1)):
-        change = f(end) - f(start)
-        assert abs(change.mean()) <= 4 * change.std() / len(change) ** 0.5
 
 
 def test_the_links_and_the_potential_of_a_custom_action_are_found():
@@ -135,7 +107,7 @@ def kinked():
 
 def test_excursions_measure_the_share_of_kinks(kinked):
     model, exact = kinked
-    slab = model.audit.sectors()["slab"]
+    slab = sectors(model.audit)["slab"]
     carried = (slab.share * slab.columns["structure_factor"]).sum()
     assert carried == pytest.approx(exact["structure_factor"] - 0.0386**2, rel=0.3)
 
@@ -179,10 +151,10 @@ def test_a_stuck_run_fails_both_independent_checks():
 
 @pytest.mark.slow
 def test_wells_between_which_no_move_leads_are_distrusted(monkeypatch):
-    monkeypatch.setattr("lattice_flows.sampling.block.cross_barriers", lambda key, phi, *_: phi)
+    monkeypatch.setattr(block, "REFERENCE_MOVES", block.REFERENCE_MOVES[:1])
     theory = lf.CustomAction((6,), ring_action(lambda x: 4 * x**2 * (x**2 - 4) ** 2), "three deep wells")
     ensemble = lf.sample(theory, chains=1, draws=4000, progress=False)
-    assert Audit.of(ensemble).remembers_start
+    assert remembers_start(ensemble.audit)
     assert any("did not meet" in problem for problem in lf.analyze(ensemble).problems)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import lattice_flows as lf
 import truth
-from lattice_flows.sampling.metropolis import accept
+from lattice_flows.sampling.moves.proposals import accept
 from support import SMALL, THEORY, Gaussian, assert_agrees, command, untrained
 
 FREE = lf.Phi4((3,), m2=2.0, lam=0.0)
@@ -163,10 +163,10 @@ def test_chains_on_different_devices_draw_different_streams(ensemble):
 @pytest.mark.slow
 def test_a_batch_too_large_for_the_device_is_made_smaller(monkeypatch):
     model = untrained(FREE, Gaussian((3,), 0.5))
-    monkeypatch.setattr("lattice_flows.sampling.parallel.device_memory", lambda: 3_000_000)
+    monkeypatch.setattr("lattice_flows.device.compiling.device_memory", lambda: 3_000_000)
     result = analyzed(model, algorithm="flow", batch=2**18)
     assert_agrees(result, without(truth.free((3,), 2.0), "binder"), 0.02)
-    monkeypatch.setattr("lattice_flows.sampling.parallel.device_memory", lambda: 100)
+    monkeypatch.setattr("lattice_flows.device.compiling.device_memory", lambda: 100)
     with pytest.raises(MemoryError, match=r"lower sample\.chains"):
         lf.sample(model, algorithm="flow", batch=32, progress=False)
 

@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -11,11 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import lattice_flows as lf
-import truth
+from lattice_flows.storage import hdf5
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.storage.files import FORMAT_VERSION, Reader, Record, create, load_record, save_record
-from lattice_flows.storage.layout import join
-from support import FORMATS, SMALL_MODEL, arrays, assert_agrees
+from lattice_flows.storage.attributes import FORMAT_VERSION, ModelAttributes
+from lattice_flows.storage.files import Content, load, save
+from lattice_flows.storage.joining import join
+from support import SMALL_MODEL, arrays
 
 dtypes = st.sampled_from(["f4", "f8", "i4", "i8", "?"])
 any_array = hnp.arrays(dtypes, hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4))
@@ -24,10 +26,11 @@ text = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
 
 @given(st.dictionaries(st.sampled_from(["a", "b/c", "b/d/e"]), any_array), text, st.integers(0, 2**63 - 1))
 def test_a_record_comes_back_as_it_was(tmp_path_factory, content, words, seed):
-    path, attrs = tmp_path_factory.getbasetemp() / "record.h5", {"action": words, "config": {"seed": seed}}
-    save_record(path, "model", Record(attrs, content))
-    found = load_record(path, "model")
-    assert found.attrs == attrs | {"format": "lattice_flows model", "format_version": FORMAT_VERSION}
+    path = tmp_path_factory.getbasetemp() / "record.h5"
+    attrs = replace(load(SMALL_MODEL, ModelAttributes).attrs, action=words, config={"seed": seed})
+    save(path, Content(attrs, content))
+    found = load(path, ModelAttributes)
+    assert found.attrs == attrs
     assert found.arrays.keys() == content.keys()
     for name, value in content.items():
         np.testing.assert_array_equal(found.arrays[name], value, strict=True)
@@ -38,9 +41,9 @@ def test_segments_join_into_the_series_that_they_were_cut_from(chains, cuts):
     whole = np.random.default_rng(0).normal(size=(chains, 30))
     parts = [{"observables/x": x, "diagnostics/accepted": x > 0} for x in np.split(whole, sorted(cuts), axis=1)]
     stream = tempfile.TemporaryFile()  # noqa: SIM115
-    with create(stream, "ensemble") as file:
-        join(file, [Record({}, part) for part in parts])
-    np.testing.assert_array_equal(Reader(stream, "ensemble").read("observables/x"), whole)
+    with hdf5.create(stream) as file:
+        join(file, [Content(None, part) for part in parts])
+        np.testing.assert_array_equal(file["observables/x"], whole)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -53,12 +56,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_damage_anywhere_is_reported_or_harmless(tmp_path):
-    content, whole, path = SMALL_MODEL.read_bytes(), load_record(SMALL_MODEL, "model"), tmp_path / "model.h5"
+    content, whole, path = SMALL_MODEL.read_bytes(), load(SMALL_MODEL, ModelAttributes), tmp_path / "model.h5"
     rng, refused = np.random.default_rng(0), 0
     for position in rng.integers(len(content), size=60):
         path.write_bytes(content[:position] + bytes([content[position] ^ 0x10]) + content[position + 1 :])
         try:
-            np.testing.assert_equal(tuple(load_record(path, "model")), tuple(whole))
+            found = load(path, ModelAttributes)
+            np.testing.assert_equal((dict(found.attrs), found.arrays), (dict(whole.attrs), whole.arrays))
         except ValueError as error:
             refused += str(path) in str(error)
     assert refused > 10
@@ -97,18 +101,3 @@ def test_plain_h5py_finds_the_documented_layout(ensemble_file, analysis):
     with h5py.File(ensemble_file) as file:
         assert json.loads(file.attrs["config"])["sample"]["draws"] == 200_000
         assert json.loads(file.attrs["devices"])["count"] == 2
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_stored_runs_of_every_format_open_and_go_on(version, tmp_path):
-    exact = truth.reference()[(4, 4), -4.0, 8.0]
-    finished, training = (shutil.copytree(FORMATS / str(version) / n, tmp_path / n) for n in ("finished", "training"))
-    stored, old = arrays(finished / "ensemble.h5"), lf.load_ensemble(finished)
-    assert lf.analyze(old)["chi"].mean == pytest.approx(stored["estimates/chi"][0])
-    accepted = stored["diagnostics/accepted"]
-    phi = stored["fields/phi"][accepted]
-    log_q = lf.load_model(finished).flow.log_prob(phi)
-    np.testing.assert_allclose(-old.theory.action(phi) - log_q, stored["diagnostics/log_weight"][accepted], atol=1e-3)
-    for folder in (finished, training):
-        assert_agrees(lf.run(folder / "config.toml", "sample.draws=1e5", out=folder, progress=False), exact, 0.01)
-    np.testing.assert_array_equal(lf.load_ensemble(finished).fields()[:, : accepted.shape[1]], stored["fields/phi"])

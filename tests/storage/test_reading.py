@@ -78,7 +78,7 @@ def test_damage_to_the_stored_analysis_or_to_a_single_number_is_reported(tmp_pat
     for position in (content.index(b'"chi": {"mean": 0.') + 18, content.index(ess)):
         path.write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
         with pytest.raises(ValueError, match="damaged"):
-            lf.load_ensemble(path).record()
+            lf.load_ensemble(path).content()
 
 
 def test_a_file_of_format_1_keeps_an_observable_that_took_a_name_of_ours(tmp_path):

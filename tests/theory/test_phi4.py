@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lattice_flows import CustomAction, Phi4
+from lattice_flows.sampling.recording import Instruments
 from lattice_flows.theory.gaussian import fit_free_field
-from lattice_flows.theory.measurements import measure, mode_power
+from lattice_flows.theory.measurements import mode_power
+from lattice_flows.theory.observables import Observables
 from truth import propagator
 
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4).map(tuple)
@@ -61,9 +63,10 @@ def test_errors_name_the_cause(shape, couplings, message):
 def test_measurements_match_their_definitions_on_shifted_fields(shape):
     theory, phi = Phi4(shape, m2=-1, lam=2, h=0.3), np.random.default_rng(0).normal(size=(3, *shape))
     axes, volume = tuple(range(1, phi.ndim)), theory.volume
+    instruments = Instruments.of(theory, Observables(theory).measured, {})
     with jax.enable_x64(True):
         shifted = np.roll(phi, 2, axes)
-        found, power = jax.jit(lambda f: (measure(theory.action, f), mode_power(f)))(shifted)
+        found, power = jax.jit(lambda f: (instruments.measure(f).observables, mode_power(f)))(shifted)
     waves = [np.exp(2j * np.pi * x / n) for x, n in zip(np.indices(shape), shape, strict=True) if n == max(shape)]
     expected = {
         "magnetization": phi.mean(axes),
@@ -83,10 +86,12 @@ def test_the_fitted_free_field_of_a_free_theory_is_that_theory():
 
 
 def test_a_custom_action_finds_its_own_symmetry():
-    assert CustomAction((3,), lambda phi: jnp.sum(phi**6), "even").symmetric
-    assert not CustomAction((3,), lambda phi: jnp.sum(phi**6 + 1e-3 * phi), "tilted").symmetric
+    assert CustomAction((3,), lambda phi: jnp.sum(phi**6), "even").symmetry.even
+    assert not CustomAction((3,), lambda phi: jnp.sum(phi**6 + 1e-3 * phi), "tilted").symmetry.even
 
 
 def test_a_theory_knows_whether_translations_leave_it_alone():
-    assert Phi4((3, 4), m2=-4.0, lam=5.0, h=0.3).homogeneous
-    assert not CustomAction((3, 4), lambda phi: (phi**2).sum() + (phi[:, 0] ** 4).sum(), "a defect").homogeneous
+    assert Phi4((3, 4), m2=-4.0, lam=5.0, h=0.3).symmetry.homogeneous
+    assert not CustomAction(
+        (3, 4), lambda phi: (phi**2).sum() + (phi[:, 0] ** 4).sum(), "a defect"
+    ).symmetry.homogeneous

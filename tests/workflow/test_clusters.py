@@ -10,10 +10,10 @@ import sys
 import pytest
 
 import lattice_flows as lf
-from lattice_flows.sampling.limits import memory_limit
-from lattice_flows.sampling.sampler import default_chains
-from lattice_flows.workflow.folder import locked
-from lattice_flows.workflow.ranks import own_gpus
+from lattice_flows.device.memory import memory_limit
+from lattice_flows.device.ranks import own_gpus
+from lattice_flows.sampling.algorithms import default_chains
+from lattice_flows.workflow.lock import locked
 from lattice_flows.workflow.run import Run
 from support import THEORY, TRAINED, assert_same_file, finish
 
@@ -35,9 +35,9 @@ def two_ranks(folder, preparation):
 @pytest.mark.slow
 def test_a_signal_during_the_join_ends_every_rank_with_status_75(tmp_path, signalled):
     slow_join = """
-import lattice_flows.storage.layout as layout, lattice_flows.workflow.signals as signals
+import lattice_flows.storage.joining as joining, lattice_flows.workflow.signals as signals
 signals._GRACE_SECONDS = 1
-layout.join = lambda *_: (print("joining", file=sys.stderr, flush=True), time.sleep(300))"""
+joining.join = lambda *_: (print("joining", file=sys.stderr, flush=True), time.sleep(300))"""
     ranks = two_ranks(tmp_path, slow_join)
     assert "joining\n" in ranks[0].stderr
     for k in signalled:
@@ -78,9 +78,8 @@ print(stops)"""
 
 
 @pytest.mark.parametrize(("draws", "chains"), [(640, 10), (10**5, 32), (10**6, 320), (10**8, 512)])
-def test_many_devices_get_more_chains_only_while_those_stay_long(monkeypatch, draws, chains):
-    monkeypatch.setattr("jax.device_count", lambda: 64)
-    assert default_chains(draws) == chains
+def test_many_devices_get_more_chains_only_while_those_stay_long(draws, chains):
+    assert default_chains(draws, busy=512) == chains
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_a_folder_is_held_against_this_process_too_and_works_without_locks(tmp_p
 def test_a_batch_that_was_halved_is_recorded_as_it_was_used(tmp_path, monkeypatch):
     words = (*THEORY, "train.steps=5", "train.batch=32768", "flow.width=8", "flow.depth=2", "sample.draws=2000")
     with monkeypatch.context() as patch:
-        patch.setattr("lattice_flows.sampling.parallel.device_memory", lambda: 2 * 10**7)
+        patch.setattr("lattice_flows.device.compiling.device_memory", lambda: 2 * 10**7)
         lf.run(*words, out=tmp_path, progress=False)
     used = lf.info(tmp_path).facts["train"]["batch"]
     assert 32 <= used <= 16384

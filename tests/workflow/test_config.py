@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lattice_flows import Phi4
-from lattice_flows.workflow import defaults
-from lattice_flows.workflow.config import parse, presets, read_values
-from lattice_flows.workflow.folder import write_config
+from lattice_flows.config import defaults
+from lattice_flows.config.presets import presets
+from lattice_flows.config.reading import parse, read_values
+from lattice_flows.config.settings import KEYS
+from lattice_flows.workflow.config_file import write_config
 from lattice_flows.workflow.run import Run
-from lattice_flows.workflow.settings import KEYS
 from support import SMALL_MODEL, command
 
 CLEAN = '[theory]\nshape = [8, 8]\nm2 = -4.0\nlam = 6.0\n[flow]\nbijection = "sinh"\n[sample]\ndraws = 100000\n'
@@ -105,7 +106,7 @@ def test_any_override_is_taken_or_refused_in_one_line(overrides):
     except ValueError as error:
         assert "\n" not in str(error)
     else:
-        assert theory.coefficients.quartic >= 0
+        assert theory.terms.potential[4] >= 0
 
 
 @given(
@@ -134,6 +135,6 @@ def test_every_preset_ships_the_model_that_it_describes(tmp_path, name):
 
     run, model = Run(name, [], tmp_path), info(name).facts
     assert (model["action"], tuple(model["shape"])) == (run.theory.formula, run.theory.shape)
-    assert run.settings.flow.to_dict() == model["flow"]
-    assert run.settings.train.to_dict() == model["train"]
-    assert Run(name, [f"train.start_from={name}", "train.steps=0"], tmp_path).settings.train.steps == 0
+    assert run.tasks.settings.flow.to_dict() == model["flow"]
+    assert run.tasks.settings.train.to_dict() == model["train"]
+    assert Run(name, [f"train.start_from={name}", "train.steps=0"], tmp_path).tasks.settings.train.steps == 0

@@ -12,8 +12,8 @@ import pytest
 
 import lattice_flows as lf
 import truth
-from lattice_flows.workflow.folder import locked
 from lattice_flows.workflow.job import Clock
+from lattice_flows.workflow.lock import locked
 from support import THEORY, TRAINED, arrays, assert_agrees, assert_same_file, command, finish, launch, wait_for
 
 EXACT = truth.reference()[(4, 4), -4.0, 8.0]

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from lattice_flows.bijections import Stack, StackSpec
-from lattice_flows.flows.conditioner import dense
+from lattice_flows.device.arrays import site_sum
+from lattice_flows.flows.site import dense
 from lattice_flows.flows.variables import fixed, parameter
-from lattice_flows.theory.lattice import site_sum
 
-Columns = Float[Array, "dim batch"]
+Vectors = Float[Array, "dim batch"]
 Families = Sequence[str]
 Seed = int | np.random.Generator
 
@@ -35,7 +35,7 @@ class Layer(nnx.Module):
         """Return x and log |det dx/dy|."""
         return self._evaluate(y, inverse=True)
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Float[Array, " batch"]]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Float[Array, " batch"]]:
         raise NotImplementedError
 
     def _evaluate(self, x: ArrayLike, *, inverse: bool) -> tuple[Array, Array]:
@@ -76,7 +76,7 @@ class Network(nnx.Module):
             masks = [new[:, None] >= np.append(old, -1) for old, new in itertools.pairwise(levels)]
         self.masks = nnx.List(fixed(mask) for mask in masks)
 
-    def __call__(self, x: Columns) -> Array:
+    def __call__(self, x: Vectors) -> Array:
         """Return an array of the shape of `start`, and then the batch."""
         for k, matrix in enumerate(self.matrices):
             weights = matrix[...] * self.masks[k][...] if self.masks else matrix[...]
@@ -95,10 +95,10 @@ class Split(nnx.Module):
         self.active, self.frozen = int(active.sum()), int((active == 0).sum())
         self.order, self.back = (fixed(index) for index in (order, np.argsort(order)))
 
-    def apart(self, x: Columns) -> list[Columns]:
+    def apart(self, x: Vectors) -> list[Vectors]:
         return jnp.split(x[self.order[...]], [self.active])
 
-    def together(self, active: Columns, frozen: Columns) -> Columns:
+    def together(self, active: Vectors, frozen: Vectors) -> Vectors:
         return jnp.concatenate([active, frozen])[self.back[...]]
 
 
@@ -113,12 +113,12 @@ def build(stack: StackSpec, raw: Array) -> Stack:
     return stack.build(rows[: stack.n_even], rows[stack.n_even :])
 
 
-def apply(stack: StackSpec, raw: Array, x: Columns, *, inverse: bool) -> tuple[Columns, Float[Array, " batch"]]:
+def apply(stack: StackSpec, raw: Array, x: Vectors, *, inverse: bool) -> tuple[Vectors, Float[Array, " batch"]]:
     """Move each component by its own stack."""
     y, log_slope = build(stack, raw).transform(x, inverse=inverse)
     return y, total(jnp.broadcast_to(log_slope, y.shape))
 
 
-def total(x: Columns) -> Float[Array, " batch"]:
+def total(x: Vectors) -> Float[Array, " batch"]:
     """Sum each column, in its own precision."""
     return site_sum(x).astype(x.dtype)

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.flows.base import log_prior
-from lattice_flows.flows.vector.base import Columns, Layer
+from lattice_flows.flows.vector.base import Layer, Vectors
 
 
 class Chain(Layer):
@@ -39,7 +39,7 @@ class Chain(Layer):
         for run, length in zip(self.runs, self.lengths, strict=True):
             yield from (jax.tree.map(lambda leaf, k=k: leaf[k], run) for k in range(length))
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         def step(carry: tuple[Array, Array, Array], layer: Layer) -> tuple[tuple[Array, Array, Array], None]:
             x, total, lost = carry
             x, log_det = layer.transform(x, inverse=inverse)

@@ -10,12 +10,12 @@ from jax import Array
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.variables import parameter
 from lattice_flows.flows.vector.base import (
-    Columns,
     Families,
     Layer,
     Network,
     Seed,
     Split,
+    Vectors,
     apply,
     starting_raw,
     total,
@@ -30,7 +30,7 @@ class Elementwise(Layer):
         self.dim, self.stack = dim, StackSpec(stack)
         self.raw = parameter(starting_raw(self.stack, dim, np.random.default_rng(seed)))
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         return apply(self.stack, self.raw[...][..., None], x, inverse=inverse)
 
 
@@ -43,7 +43,7 @@ class Coupling(Layer):
         self.dim, self.stack, self.split, rng = len(mask), StackSpec(stack), Split(mask), np.random.default_rng(seed)
         self.network = Network(self.split.frozen, hidden, starting_raw(self.stack, self.split.active, rng), rng)
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         active, frozen = self.split.apart(x)
         moved, log_det = apply(self.stack, self.network(frozen), active, inverse=inverse)
         return self.split.together(moved, frozen), log_det
@@ -71,11 +71,11 @@ class Autoregressive(Layer):
         start = starting_raw(self.stack, dim, rng)
         self.network = Network(dim, hidden, start, rng, ranks=(rank, np.tile(rank, len(start))))
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         if inverse:
             return apply(self.stack, self.network(x), x, inverse=True)
 
-        def settle_one_more(_: int, state: tuple[Columns, Array]) -> tuple[Columns, Array]:
+        def settle_one_more(_: int, state: tuple[Vectors, Array]) -> tuple[Vectors, Array]:
             return apply(self.stack, self.network(state[0]), x, inverse=False)
 
         return jax.lax.fori_loop(0, self.dim, settle_one_more, (x, jnp.zeros_like(x[0])))
@@ -88,8 +88,8 @@ class Householder(Layer):
         self.dim, count = dim, dim + dim % 2 if reflections is None else reflections
         self.vectors = parameter(np.random.default_rng(seed).normal(size=(count, dim)))
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
-        def reflect(x: Columns, v: Array) -> tuple[Columns, None]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
+        def reflect(x: Vectors, v: Array) -> tuple[Vectors, None]:
             v = v.astype(x.dtype)[:, None]
             return x - v * (2 * total(v * x) / (v * v).sum()), None
 

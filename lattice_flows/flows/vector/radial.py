@@ -13,15 +13,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from lattice_flows.bijections import Stack, StackSpec
-from lattice_flows.flows.conditioner import dense
+from lattice_flows.flows.site import dense
 from lattice_flows.flows.variables import parameter
 from lattice_flows.flows.vector.base import (
-    Columns,
     Families,
     Layer,
     Network,
     Seed,
     Split,
+    Vectors,
     build,
     starting_raw,
     total,
@@ -42,15 +42,15 @@ class Radial(Layer):
     def _start(self, rng: np.random.Generator) -> None:
         self.raw = parameter(starting_raw(self.stack, 1, rng))
 
-    def _raw(self, direction: Columns) -> Array:
+    def _raw(self, direction: Vectors) -> Array:
         return self.raw[...]
 
-    def radius(self, r: ArrayLike, direction: Columns) -> Array:
+    def radius(self, r: ArrayLike, direction: Vectors) -> Array:
         """Return f(r) along unit vectors, given as (dim, batch)."""
         h = build(self.stack, self._raw(direction))
         return h.forward(r)[0] - h.forward(0.0)[0]
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         centre, log_scale = self.centre[...][:, None], self.log_scale[...][:, None]
         return _move(x, centre, log_scale, lambda direction: build(self.stack, self._raw(direction)), inverse)
 
@@ -78,7 +78,7 @@ class FourierRadial(Radial):
     def _start(self, rng: np.random.Generator) -> None:
         self.raw = parameter(starting_raw(self.stack, 2 * self.modes + 1, rng))
 
-    def _raw(self, direction: Columns) -> Array:
+    def _raw(self, direction: Vectors) -> Array:
         cos, sin = direction
         waves = [jnp.ones_like(cos), jnp.zeros_like(cos)]
         for _ in range(self.modes):
@@ -98,7 +98,7 @@ class NetworkRadial(Radial):
     def _start(self, rng: np.random.Generator) -> None:
         self.network = Network(self.dim, self.hidden, starting_raw(self.stack, 1, rng)[:, 0], rng)
 
-    def _raw(self, direction: Columns) -> Array:
+    def _raw(self, direction: Vectors) -> Array:
         return self.network(direction)
 
 
@@ -112,7 +112,7 @@ class RadialCoupling(Layer):
         start = np.append(np.zeros(2 * self.split.active), starting_raw(self.stack, 1, rng))
         self.network = Network(self.split.frozen, hidden, start, rng)
 
-    def transform(self, x: Columns, *, inverse: bool) -> tuple[Columns, Array]:
+    def transform(self, x: Vectors, *, inverse: bool) -> tuple[Vectors, Array]:
         active, frozen = self.split.apart(x)
         centre, log_scale, raw = jnp.split(self.network(frozen), [len(active), 2 * len(active)])
         moved, log_det = _move(active, centre, 2 * jnp.tanh(log_scale / 2), lambda _: build(self.stack, raw), inverse)
@@ -120,8 +120,8 @@ class RadialCoupling(Layer):
 
 
 def _move(
-    x: Columns, centre: Array, log_scale: Array, stack: Callable[[Columns], Stack], inverse: bool
-) -> tuple[Columns, Array]:
+    x: Vectors, centre: Array, log_scale: Array, stack: Callable[[Vectors], Stack], inverse: bool
+) -> tuple[Vectors, Array]:
     offset = x - centre
     scaled = offset * jnp.exp(log_scale)
     square, info = total(scaled * scaled), jnp.finfo(x.dtype)

@@ -1,0 +1,13 @@
+from . import base as base
+from .base import Bijection as Bijection
+from .base import Family as Family
+from .families.affine import Affine as Affine
+from .families.cubic import CubicConjugation as CubicConjugation
+from .families.mixture import GaussianMixtureCDF as GaussianMixtureCDF
+from .families.mixture import LogisticMixtureCDF as LogisticMixtureCDF
+from .families.rational import CubicRational as CubicRational
+from .families.sinh import SinhConjugation as SinhConjugation
+from .families.spline import RationalQuadraticSpline as RationalQuadraticSpline
+from .spec import FAMILIES as FAMILIES
+from .spec import StackSpec as StackSpec
+from .stack import Stack as Stack

@@ -1,0 +1,82 @@
+"""Arrays on all devices. One code path serves one device, many devices and many processes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+AXIS = "device"
+SHARED = PartitionSpec()
+"""Every device holds the whole array."""
+SPLIT = PartitionSpec(AXIS)
+"""Each device holds a part of the array's first axis."""
+
+
+@contextmanager
+def precise() -> Iterator[None]:
+    """Turn on float64, and keep a GPU from multiplying float32 matrices in TF32."""
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        yield
+
+
+def all_devices() -> Mesh:
+    """Return every device of every process as a mesh."""
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def place(tree: Any, spec: PartitionSpec) -> Any:
+    """Put host arrays, which must be equal in all processes, on the devices."""
+    sharding = NamedSharding(all_devices(), spec)
+
+    def placed(leaf: Any) -> Any:
+        if isinstance(leaf, float):  # it stays a Python number, which takes on the precision of what it meets
+            return leaf
+        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(placed(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    with precise():
+        return jax.tree.map(placed, tree)
+
+
+def per_device(count: int) -> int:
+    """Return each device's share of so many chains or samples, rounded up."""
+    return -(-count // jax.device_count())
+
+
+def share_out(tree: Any) -> Any:
+    """Split arrays that begin with the chain over the devices. Where that leaves a gap, copies fill it."""
+
+    def filled(array: np.ndarray) -> np.ndarray:
+        slots = per_device(len(array)) * jax.device_count()
+        return array[np.arange(slots) % len(array)]
+
+    return place(jax.tree.map(filled, tree), SPLIT)
+
+
+def live_chains(share: int, chains: int) -> jax.Array:
+    """Inside a sharded call, return which of this device's chains are not such copies."""
+    return share * jax.lax.axis_index(AXIS) + jax.numpy.arange(share) < chains
+
+
+def to_host(tree: Any) -> Any:
+    """Return whole NumPy arrays. Every process must call this together."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    with precise():
+        return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def anywhere(*flags: bool) -> list[bool]:
+    """Return whether each flag is set in any process. Every process must call this together."""
+    return to_host(np.array([flags])).any(0).tolist()
+
+
+def wait_for_all() -> None:
+    """Return once every process has come here."""
+    anywhere(False)

@@ -1,0 +1,48 @@
+"""How much work a device gets at a time. None of this changes a flow's density.
+
+A CPU is fastest on what stays near its cache, and its sizes are from timing. An accelerator needs far more to be busy,
+and its sizes are untuned.
+"""
+
+import jax
+import numpy as np
+
+from lattice_flows.device.compiling import device_memory
+
+SITES_IN_A_PIECE = 64
+"""The most sites that one network evaluates at once; with the batch, their activations stay in a CPU's cache."""
+SITES_IN_A_CALL = 2**21
+"""What one device draws before the host gets a turn: about a tenth of a second on a CPU."""
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def busy_chains() -> int:
+    """Return the number of chains that fills the vector lanes or the threads of all devices."""
+    return jax.device_count() * (8 if _on_cpu() else 128)
+
+
+def sampling_batch(volume: int) -> int:
+    """Return the proposals that one device makes at a time."""
+    if _on_cpu():
+        return int(np.clip(2**17 // volume, 64, 1024))  # half a megabyte of fields
+    return int(np.clip(device_memory() // (256 * volume), 1, 2**16))  # allowing 256 bytes for each site
+
+
+def training_batch(volume: int) -> int:
+    """Return the fields in one training step, over all devices. A small batch learns most from each field."""
+    if _on_cpu():
+        return max(32 if volume <= 2048 else 16, 8 * jax.device_count())
+    sites = min(2**20, device_memory() // 2048)  # allowing 2,048 bytes for each site
+    return jax.device_count() * int(np.clip(sites // volume, 16, 1024))
+
+
+def round_cost(pieces: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """Return the time of one turn of a flow's loop, over so many pieces of so many sites, in units of one site's.
+
+    The turn itself costs as much as three sites. Several pieces make a batched matrix product, which costs one
+    site more for each piece, and a fifth more for each site.
+    """
+    return 3 + np.where(pieces == 1, sites, pieces * (1 + 1.2 * sites))

@@ -1,0 +1,119 @@
+"""The site function, the unit of every lattice flow: (weights, stencil values x, noise z) → (value y, log-density).
+
+Given its surroundings, a site's density is exp(−V(y)) times a smooth factor that a few numbers describe. The
+*stencil network*, of which each geometry has its own, finds those numbers:
+
+    (m, u) = T x                         m is the site's mean if the field is Gaussian
+    t      = 1/√(1 + u²)
+    o      = O (u t) + (m, 0, …)         odd in x
+    e      = E (t − 0.7) + bias          even in x
+
+The *head*, which a whole tier shares, turns them into the parameters of a stack h of analytic bijections:
+
+    u′ = A o,    v′ = B e + bias,    t′ = 1/√(1 + u′² + v′²)
+    (odd parameters of h, shift, centre) = C (u′ t′, o₀)
+    (even parameters of h, log scale)    = D (t′, e) + bias
+
+    y = o₀ + spread · (shift + scale · (h(z + centre) − centre))
+
+So x → −x and z → −z give y → −y exactly, and the flow is as symmetric as the theory. Where the theory is not, T has a
+bias too. At every site of a mask together, this is a convolutional network: one convolution, then pointwise layers.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from lattice_flows.bijections import Affine, Stack, StackSpec
+from lattice_flows.device.linear_algebra import matmul
+
+_TYPICAL_T = 0.7  # t at |u| = 1; taking it off keeps the even features near zero
+
+Seen = Float[Array, "neighbour site"]
+PerSite = Float[Array, " site"]
+
+
+class StencilWeights(NamedTuple):
+    """A network of width 0 has only m, and then `odd` and `even` are None."""
+
+    taps: Array  # T
+    odd: Array | None  # O
+    even: Array | None  # E
+    log_spread: Array
+
+
+class HeadWeights(NamedTuple):
+    head_odd: Array  # A
+    head_even: Array  # B
+    out_odd: Array  # C
+    out_even: Array  # D
+
+
+class SiteWeights(NamedTuple):
+    stencil: StencilWeights
+    head: HeadWeights
+
+
+def draw(stack: StackSpec, weights: SiteWeights, seen: Seen, z: PerSite) -> tuple[PerSite, PerSite]:
+    """Return the value that standard normal noise gives each site, and its log-density, less log √2π."""
+    y, log_slope = bijection(stack, weights, seen).forward(z)
+    return y, log_normal(z) - log_slope
+
+
+def invert(stack: StackSpec, weights: SiteWeights, seen: Seen, y: PerSite) -> tuple[PerSite, PerSite]:
+    """Return the noise behind each site's value, and the same log-density."""
+    z, log_slope = bijection(stack, weights, seen).inverse(y)
+    return z, log_normal(z) + log_slope
+
+
+def draw_for_path_gradient(stack: StackSpec, weights: SiteWeights, seen: Seen, z: PerSite) -> tuple[PerSite, PerSite]:
+    """Return what `draw` does, but with a log-density that depends on the weights only through the values."""
+    y, log_slope = bijection(stack, weights, seen).forward(z)
+    # One Newton step from z inverts the map at fixed weights, exactly to first order.
+    frozen = bijection(stack, stop_gradient(weights), seen)
+    z = z + (y - frozen.forward(z)[0]) * stop_gradient(jnp.exp(-log_slope))
+    log_slope = frozen.forward(z)[1]
+    return y, log_normal(z) - log_slope
+
+
+def bijection(stack: StackSpec, weights: SiteWeights, seen: Seen) -> Stack:
+    """Return the map z → y of each site."""
+    head, log_spread = weights.head, weights.stencil.log_spread
+    odd, even = _features(weights.stencil, seen)
+    u, v = dense(head.head_odd, odd), dense(head.head_even, *even)
+    t = 1 / jnp.sqrt(1 + u * u + v * v)
+    *raw_odd, shift, centre = jnp.unstack(dense(head.out_odd, u * t, odd[:1]))
+    *raw_even, log_scale = jnp.unstack(dense(head.out_even, t, *even))
+    h = stack.build(raw_even, raw_odd)
+    placed = Affine(log_scale + log_spread, odd[0] + shift * jnp.exp(log_spread))
+    return Stack((Affine(0.0, centre), *h.layers, Affine(0.0, -centre), placed))
+
+
+def _features(weights: StencilWeights, seen: Seen) -> tuple[Array, list[Array]]:
+    """Return o, and a list that holds e if there is one."""
+    convolved = dense(weights.taps, seen)
+    mean, u = convolved[:1], convolved[1:]
+    if weights.odd is None or weights.even is None:
+        return mean, []
+    t = 1 / jnp.sqrt(1 + u * u)
+    is_first = np.arange(len(weights.odd))[:, None] == 0
+    return dense(weights.odd, u * t) + mean * is_first, [dense(weights.even, t - _TYPICAL_T)]
+
+
+def dense(matrix: Array, *blocks: Array) -> Array:
+    """Multiply the matrix with the blocks, as if they stood one above the other. A column left over is the bias."""
+    ends = np.cumsum([0, *map(len, blocks)])[1:].tolist()
+    *parts, bias = jnp.split(matrix, ends, axis=1)
+    pairs = zip(parts, blocks, strict=True)
+    terms = [part * block if len(block) == 1 else matmul(part, block) for part, block in pairs]  # the first fuses
+    terms += [bias] if bias.size else []
+    return sum(terms[1:], terms[0])
+
+
+def log_normal(z: Array) -> Array:
+    """Return the standard normal log-density of each entry, less log √2π."""
+    return -0.5 * z * z

@@ -1,0 +1,53 @@
+"""The sampling algorithms, and how many chains they get and how long those thermalize."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+CHAINS = 32
+"""The usual number: enough to compare with each other, and to start several times from every well."""
+_SHORTEST_CHAIN = 64  # draws; a short run has fewer chains, so that each shows some autocorrelation
+_LONG_CHAIN = 3125  # draws, which each of the usual chains makes in a default run
+
+
+class Algorithm(NamedTuple):
+    """What one draw consists of."""
+
+    name: str
+    uses_reference_moves: bool  # HMC, and the moves across barriers
+    uses_flow: bool  # one proposal, accepted by independent Metropolis
+
+    def thermalization(self, ess: float) -> int:
+        """Return the draws to discard from each chain."""
+        if self.uses_reference_moves:
+            return 400  # HMC tunes itself in the first 300
+        # A chain waits about 1/ESS draws for each move, and this allows two dozen of those.
+        return int(np.clip(24 / max(ess, 1e-3), 32, 2000))
+
+
+FLOW = Algorithm("flow", uses_reference_moves=False, uses_flow=True)
+HMC = Algorithm("hmc", uses_reference_moves=True, uses_flow=False)
+MIXED = Algorithm("mixed", uses_reference_moves=True, uses_flow=True)
+ALGORITHMS = {algorithm.name: algorithm for algorithm in (FLOW, HMC, MIXED)}
+
+
+def default_chains(draws: int, busy: int) -> int:
+    """Return the usual number, or up to the `busy` one that fills all devices, but only while the chains stay long.
+
+    Short chains are not trusted, and a verdict must not depend on the machine.
+    """
+    return max(min(busy, draws // _LONG_CHAIN), min(CHAINS, draws // _SHORTEST_CHAIN), 1)
+
+
+class AuditSize(NamedTuple):
+    chains: int
+    draws: int  # of each chain
+    thermalization: int
+
+    @classmethod
+    def of(cls, volume: int) -> AuditSize:
+        """The audit generates about two million sites, which takes seconds. Above 64² it has half the chains."""
+        times_64_squared = max(volume / 64**2, 1)
+        chains = CHAINS if times_64_squared == 1 else CHAINS // 2
+        draws = int(np.clip(2**21 // (chains * volume), 16, 128))
+        return cls(chains, draws, round(160 * times_64_squared**0.2))  # clusters slow down little at a critical point

@@ -1,0 +1,103 @@
+"""The interface of a move, and what all moves share.
+
+A move is a pure function of fields given as (chain, *lattice), which the sampler compiles. It knows nothing of
+measurements or files. A field whose action is not finite has no weight: no move goes to one, and any may leave one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, PRNGKeyArray
+
+from lattice_flows.theory import Action
+from lattice_flows.theory.gaussian import FreeField
+from lattice_flows.theory.landscape import Terrain
+
+Phi = Float[Array, "chain *lattice"]
+
+
+class Target(NamedTuple):
+    """What the moves know of the theory. Only the reference moves get the terrain, and only proposals the flow."""
+
+    action: Action
+    terrain: Terrain | None = None
+    flow: Any = None
+
+
+class Turn(NamedTuple):
+    """The circumstances of one step."""
+
+    active: Bool[Array, " draw"]  # the draws to make; only the flow alone makes several in one step
+    live: Bool[Array, " chain"]  # false for copies that only fill a device
+    tuning_rate: Array  # how far `adapt` may move a state, from 0 to 1; it is 0 after the warm-up
+
+
+class Move(ABC):
+    """A move's state is None, or a named tuple of arrays that begin with the chain. Files store it under `name`."""
+
+    name: ClassVar[str]
+
+    def init(self, free: FreeField | None, chains: int) -> Any:
+        """Return the state to start with, in NumPy. The reference moves get the free field nearest to the theory."""
+        return None
+
+    @abstractmethod
+    def step(self, key: PRNGKeyArray, phi: Phi, state: Any, target: Target, turn: Turn) -> tuple[Phi, Any, Any]:
+        """Return the new fields, the new state, and a record of what happened, which may be None."""
+
+    def adapt(self, state: Any, phi: Phi, info: Any, rate: Array) -> Any:
+        """Return the state moved towards what the step's record suggests. A rate of 0 must change nothing."""
+        return state
+
+    def applies_to(self, target: Target) -> bool:
+        """Whether the move has anything to do for this theory. It is asked of the members of an `InTurn`."""
+        return True
+
+
+class InTurn(Move):
+    """Several moves, one after the other, each adapted right after its step. Their records are dropped.
+
+    They are compiled apart. Were they written in a row, XLA would fuse them, and compute each again for every
+    neighbour in the next.
+    """
+
+    name = "in_turn"
+
+    def __init__(self, *moves: Move) -> None:
+        self.moves: Sequence[Move] = moves
+
+    def init(self, free: FreeField | None, chains: int) -> dict[str, Any]:
+        return {move.name: move.init(free, chains) for move in self.moves}
+
+    def step(self, key: PRNGKeyArray, phi: Phi, state: Any, target: Target, turn: Turn) -> tuple[Phi, Any, None]:
+        def make(move: Move, key: PRNGKeyArray, phi: Phi, states: dict[str, Any]) -> tuple[Phi, dict[str, Any]]:
+            phi, own_state, info = move.step(key, phi, states[move.name], target, turn)
+            return phi, states | {move.name: move.adapt(own_state, phi, info, turn.tuning_rate)}
+
+        branches = [partial(make, move) for move in self.moves if move.applies_to(target)]
+        keys = jax.random.split(key, len(branches))
+        phi, state = jax.lax.fori_loop(
+            0, len(branches), lambda k, carry: jax.lax.switch(k, branches, keys[k], *carry), (phi, state)
+        )
+        return phi, state, None
+
+
+def select(choice: Bool[Array, " #chain"], new: Array, old: Array) -> Array:
+    """Take each chain's entries from `new` where it is chosen, and from `old` elsewhere."""
+    return jnp.where(jnp.reshape(choice, (-1,) + (1,) * (new.ndim - 1)), new, old)
+
+
+def gain(action: Action, old: Phi, new: Phi) -> Float[Array, " chain"]:
+    """Return S(old) − S(new), in float64."""
+    before, after = (action(phi.astype(float)) for phi in (old, new))
+    return jnp.where(jnp.isfinite(after), jnp.where(jnp.isfinite(before), before - after, jnp.inf), -jnp.inf)
+
+
+def passes(key: PRNGKeyArray, log_ratio: Float[Array, " chain"]) -> Bool[Array, " chain"]:
+    """Return True with probability min(1, exp(log_ratio)): the Metropolis test."""
+    return log_ratio > -jax.random.exponential(key, log_ratio.shape, float)

@@ -1,0 +1,42 @@
+"""The reference moves, which need no flow: HMC, followed by moves across the barriers at which HMC turns back."""
+
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from lattice_flows.sampling.moves.base import InTurn, Move, Phi, Target, Turn, gain, passes, select
+from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
+from lattice_flows.sampling.moves.reflections import ReflectClusters, ReflectSites
+
+
+class Jump(Move):
+    """Offer to carry the whole field to another well."""
+
+    name = "jump"
+
+    def applies_to(self, target: Target) -> bool:
+        return target.terrain is not None and target.terrain.wells is not None
+
+    def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Any]:
+        assert target.terrain is not None and target.terrain.wells is not None
+        wells, (goal_key, accept_key) = target.terrain.wells, jax.random.split(key)
+        wells_on = jax.random.randint(goal_key, (len(phi),), 1, len(wells.means))
+        moved, log_det = wells.carry(phi.astype(float), wells_on)
+        moved = moved.astype(phi.dtype)
+        accepted = passes(accept_key, gain(target.action, phi, moved) + log_det)
+        return select(accepted, moved, phi), None, None
+
+
+class FlipSign(Move):
+    """A heat bath between φ and −φ."""
+
+    name = "sign"
+
+    def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Any]:
+        flips = gain(target.action, phi, -phi) > jax.random.logistic(key, (len(phi),), float)
+        return select(flips, -phi, phi), None, None
+
+
+BARRIER_MOVES: tuple[Move, ...] = (ReflectSites(), ReflectClusters(), Jump(), FlipSign())
+REFERENCE_MOVES: tuple[Move, ...] = (HybridMonteCarlo(), InTurn(*BARRIER_MOVES))

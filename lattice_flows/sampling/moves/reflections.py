@@ -1,0 +1,111 @@
+"""Reflections φ → 2c − φ of single sites and of clusters, at the costs that `theory.local` gives.
+
+The centre c is 0, which flips the sign, or the midpoint of two wells, which exchanges those.
+"""
+
+import math
+from abc import abstractmethod
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int, PRNGKeyArray
+
+from lattice_flows.device import noise
+from lattice_flows.device.arrays import batch_first, batch_last, read_rows
+from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, gain, passes, select
+from lattice_flows.theory.lattice import Offset, ahead, behind
+from lattice_flows.theory.local import LocalAction, SiteValues
+
+
+class Reflection(Move):
+    """Reflect the sites that `choose` picks, which it does in detailed balance with the local action.
+
+    Where that action is only a fit, accepting with what the fit leaves out restores the balance with the true one.
+    """
+
+    @abstractmethod
+    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
+        """Return a flag for each site. Only the `share` of the candidates is to be tried."""
+
+    def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, None]:
+        assert target.terrain is not None
+        centre_key, share_key, choice_key, accept_key = jax.random.split(key, 4)
+        terrain, f = target.terrain, batch_last(phi).astype(float)
+        centre = jax.random.choice(centre_key, terrain.centres, (len(phi),))
+        # The errors of a poor fit add up over the sites that move, so then anything from one site to all is tried.
+        share = jnp.where(terrain.faithful, 1, phi[0].size ** -jax.random.uniform(share_key, (len(phi),), float))
+        chosen = self.choose(choice_key, f, terrain.local, centre, share)
+        moved = batch_first(jnp.where(chosen, 2 * centre - f, f)).astype(phi.dtype)
+        if terrain.local.fitted:
+            left_out = gain(target.action, phi, moved) - gain(terrain.local.action, phi, moved)
+            moved = select(passes(accept_key, left_out), moved, phi)
+        return moved, None, None
+
+
+class ReflectSites(Reflection):
+    """Metropolis, on a random set of sites of which no two are linked: those that outrank all their neighbours."""
+
+    name = "sites"
+
+    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
+        rank_key, accept_key = jax.random.split(key)
+        rank = jax.random.uniform(rank_key, (*f.shape[:-1], 1), jnp.float32)
+        wins = [(rank > ahead(rank, offset)) & (rank > behind(rank, offset)) for offset in local.offsets]
+        chance = share * jnp.exp(-jnp.maximum(local.site_costs(f, centre), 0).astype(jnp.float32))
+        return reduce(jnp.logical_and, wins, noise.uniform(accept_key, f.shape) < chance)
+
+
+class ReflectClusters(Reflection):
+    """Swendsen and Wang's update of the embedded Ising model (Brower and Tamayo, 1989).
+
+    A link becomes a bond with probability 1 − exp(−cost). Each cluster of bonded sites is then reflected or not by a
+    heat bath on its potential.
+    """
+
+    name = "clusters"
+
+    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
+        flip_key, *link_keys = jax.random.split(key, 1 + len(local.offsets))
+        bonds = [
+            noise.uniform(link_key, f.shape) > jnp.exp(-cost.astype(jnp.float32))
+            for link_key, cost in zip(link_keys, local.link_costs(f, centre), strict=True)
+        ]
+        root = cluster_roots(bonds, local.offsets, f.shape)
+        cost = jnp.zeros(f.size).at[root].add(local.potential_costs(f, centre), mode="promise_in_bounds")
+        flips = noise.uniform(flip_key, f.shape) < share * jax.nn.sigmoid(-cost.reshape(f.shape).astype(jnp.float32))
+        return read_rows(flips.ravel(), root)
+
+
+def cluster_roots(bonds: list[Array], offsets: tuple[Offset, ...], shape: tuple[int, ...]) -> Int[Array, "..."]:
+    """Return the lowest flat index in each entry's cluster.
+
+    Every entry points at one with a lower index in its cluster. In each round, that one is re-pointed at the lowest
+    that the entry sees across its bonds, and the pointers are followed. This takes about log V rounds on any
+    cluster, where passing labels from neighbour to neighbour would take as many as the cluster is long.
+    """
+    size = math.prod(shape)
+
+    def followed(root: Array) -> Array:
+        return read_rows(root.ravel(), root)
+
+    def lowest_in_sight(root: Array) -> Array:
+        seen = root
+        for bond, offset in zip(bonds, offsets, strict=True):
+            seen = jnp.minimum(seen, jnp.where(bond, ahead(root, offset), size))
+            seen = jnp.minimum(seen, behind(jnp.where(bond, root, size), offset))
+        return seen
+
+    def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        root, seen = state
+        root = seen.ravel().at[root].min(seen, mode="promise_in_bounds").reshape(shape)
+        root = followed(followed(root))
+        return root, lowest_in_sight(root)
+
+    def unsettled(state: tuple[Array, Array]) -> Array:
+        root, seen = state
+        return (root != seen).any()
+
+    first = followed(lowest_in_sight(jnp.arange(size, dtype=jnp.int32).reshape(shape)))
+    return jax.lax.while_loop(unsettled, merge, (first, lowest_in_sight(first)))[0]

@@ -1,0 +1,132 @@
+"""Measuring the chains while they run, so that analysis needs no stored field."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from lattice_flows.device.user_code import wrapped
+from lattice_flows.sampling.moves.base import Phi, select
+from lattice_flows.sampling.moves.hmc import Trajectory
+from lattice_flows.sampling.moves.proposals import Proposals
+from lattice_flows.sampling.results import Draws
+from lattice_flows.theory import Action, Theory
+from lattice_flows.theory.lattice import Shape
+from lattice_flows.theory.measurements import FieldBatch, mode_power, slice_power
+from lattice_flows.theory.observables import Measured
+
+SPECTRUM_STRIDE = 16
+"""Draws between Fourier transforms of the whole field, which cost as much as a good part of a proposal."""
+
+OwnObservables = Mapping[str, Callable[[Any], Any]]
+"""A user's functions of one field."""
+
+
+class Measurement(NamedTuple):
+    observables: dict[str, Array]
+    slice_power: Array
+
+
+class Instruments(NamedTuple):
+    """What is measured on each field."""
+
+    action: Action
+    standard: tuple[Measured, ...]
+    own: OwnObservables
+
+    @classmethod
+    def of(cls, theory: Theory, standard: Sequence[Measured], own: OwnObservables) -> Instruments:
+        return cls(theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()})
+
+    @property
+    def names(self) -> set[str]:
+        return {entry.name for entry in self.standard} | set(self.own)
+
+    def measure(self, phi: Phi) -> Measurement:
+        exact = phi.astype(float)
+        action, virial = jax.jvp(self.action, (exact,), (exact,))
+        values = {entry.name: entry.of_fields(FieldBatch(phi, action, virial)) for entry in self.standard}
+        for name, function in self.own.items():
+            values[name] = jax.vmap(function)(exact).astype(float)
+            if values[name].ndim != 1:
+                raise ValueError(f"the observable {name!r} must return one number for a field")
+        return Measurement(values, slice_power(phi))
+
+
+class Sums(NamedTuple):
+    """What each chain has added up for the correlators."""
+
+    slice_power: Float[Any, "chain k"]
+    mode_power: Float[Any, "chain *momentum"]
+    mode_count: Any
+
+    @classmethod
+    def zeros(cls, chains: int, shape: Shape) -> Sums:
+        momenta = (*shape[:-1], shape[-1] // 2 + 1)
+        return cls(np.zeros((chains, max(shape) // 2 + 1)), np.zeros((chains, *momenta)), np.zeros(chains, int))
+
+    def plus(self, slices: Array, phi: Array, numbers: Array, counted: Bool[Array, " draw"]) -> Sums:
+        """Add the counted draws one at a time, so that rounding does not depend on where a run was cut.
+
+        `phi` holds evenly spaced draws, and among them all those whose number SPECTRUM_STRIDE divides.
+        """
+
+        def add_slices(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+            power, counts = draw
+            return select(counts, total + power, total), None
+
+        def add_modes(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+            fields, counts = draw
+            return jax.lax.cond(counts, lambda: total + mode_power(fields), lambda: total), None
+
+        due = (counted & (numbers % SPECTRUM_STRIDE == 0))[:: math.gcd(len(numbers), SPECTRUM_STRIDE)]
+        return Sums(
+            jax.lax.scan(add_slices, self.slice_power, (slices, counted))[0],
+            jax.lax.scan(add_modes, self.mode_power, (phi[:: len(phi) // len(due)], due))[0],
+            self.mode_count + due.sum(),
+        )
+
+
+def record_proposals(
+    instruments: Instruments, proposals: Proposals, before: Measurement, stride: int
+) -> tuple[Draws, Measurement]:
+    """Record a step of the flow alone, with every `stride`-th field. A rejection repeats the measurement before it."""
+    proposed = instruments.measure(proposals.phi)
+    held = jax.tree.map(proposals.held, proposed, before)
+    draws = Draws(
+        held.observables,
+        _of_proposals(instruments, proposed, proposals),
+        proposals.log_weight,
+        proposals.accepted,
+        phi=proposals.held(proposals.phi, proposals.start, slice(None, None, stride)),
+    )
+    return draws, held
+
+
+def record_trajectory(
+    instruments: Instruments, phi: Phi, trajectory: Trajectory, proposals: Proposals | None
+) -> tuple[Draws, Measurement]:
+    """Record one draw that began with the reference moves, and ended on the fields `phi`."""
+    as_one_draw = partial(jax.tree.map, lambda array: array[None])
+    held, accepted = as_one_draw(instruments.measure(phi)), as_one_draw(trajectory.accepted)
+    draws = Draws(held.observables, {}, jnp.full(accepted.shape, jnp.nan), accepted, accepted, phi=as_one_draw(phi))
+    if proposals is not None:
+        draws = draws._replace(
+            proposals=_of_proposals(instruments, instruments.measure(proposals.phi), proposals),
+            log_weight=proposals.log_weight,
+            accepted=proposals.accepted,
+            target_log_weight=as_one_draw(proposals.start_log_weight),
+        )
+    return draws, held
+
+
+def _of_proposals(instruments: Instruments, proposed: Measurement, proposals: Proposals) -> dict[str, Array]:
+    """These only cross-check the chains, so float32 will do, and the identities are left out."""
+    names = [entry.name for entry in instruments.standard if entry.exact_mean is None]
+    return {name: proposed.observables[name].reshape(proposals.source.shape).astype(jnp.float32) for name in names}

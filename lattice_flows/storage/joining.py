@@ -1,0 +1,105 @@
+"""Copying ensembles into one file: the pieces of a run end to end, or the chains of several runs side by side."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from lattice_flows.records import by_path
+from lattice_flows.sampling.results import Audit
+from lattice_flows.storage.attributes import EnsembleAttributes
+from lattice_flows.storage.files import Content, Reader
+from lattice_flows.storage.hdf5 import create_array, write_arrays
+from lattice_flows.storage.layout import (
+    ACCEPTED,
+    AUDIT,
+    AXES,
+    FIELDS,
+    LENGTHS,
+    OBSERVABLES,
+    PROPOSALS,
+    STATE,
+    SUMS,
+    is_series,
+    slabs,
+)
+
+Piece = Path | Content[EnsembleAttributes]
+
+
+def _opened(piece: Piece) -> AbstractContextManager[Any]:
+    return Reader(piece, EnsembleAttributes) if isinstance(piece, Path) else nullcontext(piece)
+
+
+def join(file: h5py.File, parts: Sequence[Piece], *, fields: bool = True) -> None:
+    """Copy the series of consecutive pieces of one run into the file, and the chains' state after the last."""
+    lengths, copied = Counter[str](), Counter[str]()
+    for part in parts:  # one at a time, since a long run has more segments than a process may open
+        with _opened(part) as source:
+            lengths.update({path: shape[1] for path, shape in source.shapes.items() if is_series(path)})
+    if not fields:
+        del lengths[FIELDS]
+    for part in parts:
+        with _opened(part) as source:
+            for path, length in lengths.items():
+                chains, draws = source.shapes[path][:2]
+                _copy(source, path, file, size=(chains, length), at=(0, copied[path]))
+                copied[path] += draws
+    with _opened(parts[-1]) as last:
+        write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
+    _label_axes(file)
+
+
+def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
+    """Copy the chains of several ensembles into the file. Where a chain has no value, NaN or False stands."""
+    *first_chains, chains = np.cumsum([0, *(source.shapes[LENGTHS][0] for source in sources)]).tolist()
+    for path in {path for source in sources for path in source.shapes if is_series(path)}:
+        as_long_as = FIELDS if path == FIELDS else ACCEPTED
+        longest = max(source.shapes.get(as_long_as, (0, 0))[1] for source in sources)
+        for source, first in zip(sources, first_chains, strict=True):
+            if path in source.shapes:
+                _copy(source, path, file, size=(chains, longest), at=(first, 0))
+    of_chains = [path for path in sources[0].shapes if path == LENGTHS or path.startswith(SUMS)]
+    write_arrays(file, {path: np.concatenate([source.read(path) for source in sources]) for path in of_chains})
+    write_arrays(file, by_path(_stacked_audits([source.group(AUDIT) for source in sources]), AUDIT))
+    _label_axes(file)
+
+
+def _stacked_audits(audits: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Put the audits' chains together. Beside one that has only weights, the others are cut down to those."""
+    paths = {path for audit in audits for path in audit}
+    if not all(Audit.from_paths(audit).crosses_barriers for audit in audits):
+        paths &= {"log_weight", "target_log_weight"}
+    return {path: _one_above_the_other([audit[path] for audit in audits if path in audit]) for path in paths}
+
+
+def _one_above_the_other(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenate the chains, and pad any that are shorter with NaN."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        longest = max(part.shape[1] for part in parts)
+        parts = [np.pad(part, ((0, 0), (0, longest - part.shape[1])), constant_values=np.nan) for part in parts]
+    return np.concatenate(parts)
+
+
+def _copy(source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int]) -> None:
+    """Copy a series into the file's array of this many chains and draws, beginning at this chain and draw."""
+    shape, (chain, draw) = source.shapes[path], at
+    if path not in file:
+        create_array(file, path, size + shape[2:], source.read(path, np.s_[:, :0]).dtype)
+    for slab in slabs(shape):
+        file[path][chain : chain + shape[0], draw + slab.start : draw + slab.stop] = source.read(path, np.s_[:, slab])
+
+
+def _label_axes(file: h5py.File) -> None:
+    """Attach dimension scales, by which xarray knows the axes."""
+    for group in (OBSERVABLES, PROPOSALS):
+        arrays = list(file.get(group, {}).values())
+        for axis, name in enumerate(AXES if arrays else ()):
+            scale = file[group].create_dataset(name, data=np.arange(arrays[0].shape[axis]))
+            scale.make_scale(name)
+            for array in arrays:
+                array.dims[axis].attach_scale(scale)

@@ -1,0 +1,163 @@
+"""A theory's observables. Sampling, storage and analysis all read them from the table `STANDARD`.
+
+    fields ──Measured──▶ a number for each draw ──Drawwise──▶ further such numbers ──mean──▶ Derived
+
+Where the action has odd terms, a chain may never see the lesser of two peaks. So we average each field φ with −φ at
+their exact weights. If S_odd is the odd part of the action, that multiplies the odd part of any observable by
+tanh(−S_odd), and leaves the even part as it is.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from lattice_flows.theory.base import Symmetry, Theory
+from lattice_flows.theory.measurements import FieldBatch, magnetization, structure_factor
+from lattice_flows.theory.terms import Terms
+
+Columns = Mapping[str, np.ndarray]
+"""Numbers for each draw, by name."""
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """An observable that has a value on each draw."""
+
+    name: str
+    _: KW_ONLY
+    odd_part: Callable[[Columns, Terms], np.ndarray] | None = None  # None if it is even in the field
+    slow: bool = False  # the slowest of these sets the number of effective samples
+    reported: bool = True
+
+
+@dataclass(frozen=True)
+class Measured(Averaged):
+    """Computed from each field while sampling, and stored. `of_fields` must take NumPy and JAX arrays alike."""
+
+    of_fields: Callable[[FieldBatch], Any]
+    exact_mean: float | None = None  # if an identity fixes it; it then tests the chains
+
+
+@dataclass(frozen=True)
+class Drawwise(Averaged):
+    """Computed in the analysis, from what was measured on the same draw."""
+
+    of_draw: Callable[[Columns], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A function of the others' means."""
+
+    name: str
+    of_means: Callable[[Mapping[str, float], Observables], float]
+    _: KW_ONLY
+    is_square_root: bool = False  # its error is then far from Gaussian near zero
+    why_none: Callable[[Symmetry], str | None] = lambda _: None
+
+
+def moment_name(power: int) -> str:
+    """Return the name of Σφⁿ/V."""
+    return "magnetization" if power == 1 else f"phi{power}"
+
+
+def potential_density(o: Columns, potential: Mapping[int, float]) -> Any:
+    """Return Σ c_n φⁿ for each site, on average, from the measured moments."""
+    return sum(value * o[moment_name(power)] for power, value in potential.items())
+
+
+@cache  # compiled code is reused only for the very same functions
+def _moment(power: int, *, slow: bool = False) -> Measured:
+    name = moment_name(power)
+    odd_part = (lambda o, terms: o[name]) if power % 2 else None
+    return Measured(name, lambda batch: batch.mean(batch.sites**power), odd_part=odd_part, slow=slow)
+
+
+def _correlation_length(o: Mapping[str, float], of: Observables) -> float:
+    """The second-moment length, from the connected correlator at the two lowest momenta."""
+    side = max(of.theory.shape)
+    if side == 1:
+        return math.nan
+    connected = o["magnetization2"] - (0 if of.symmetry.even else o["magnetization"] ** 2)
+    return np.sqrt(of.theory.volume * connected / o["structure_factor"] - 1) / (2 * np.sin(np.pi / side))
+
+
+STANDARD: tuple[Measured | Drawwise | Derived, ...] = (  # in the order of printing
+    Measured("magnetization", lambda batch: magnetization(batch.phi), odd_part=lambda o, terms: o["magnetization"]),
+    Drawwise("abs_magnetization", lambda o: abs(o["magnetization"]), slow=True),
+    Drawwise("magnetization2", lambda o: o["magnetization"] ** 2, reported=False),
+    Drawwise("magnetization4", lambda o: (o["magnetization"] ** 2) ** 2, reported=False),
+    Drawwise("positive", lambda o: o["magnetization"] > 0, reported=False),
+    _moment(2, slow=True),
+    _moment(4),
+    Measured(
+        "action_density",
+        lambda batch: batch.action / batch.volume,
+        odd_part=lambda o, terms: potential_density(o, terms.odd()),
+        slow=True,
+    ),
+    Derived("chi", lambda o, of: of.theory.volume * o["magnetization2"]),
+    Derived("chi_abs", lambda o, of: of.theory.volume * (o["magnetization2"] - o["abs_magnetization"] ** 2)),
+    Derived("binder", lambda o, of: 1 - o["magnetization4"] / (3 * o["magnetization2"] ** 2)),
+    Derived("xi", _correlation_length, is_square_root=True, why_none=lambda symmetry: symmetry.why_no_length),
+    Measured("structure_factor", lambda batch: structure_factor(batch.phi)),
+    Measured(
+        "schwinger_dyson",
+        lambda batch: batch.virial / batch.volume,
+        odd_part=lambda o, terms: potential_density(o, terms.virial().odd()),
+        exact_mean=1.0,
+    ),
+)
+
+
+class Observables:
+    """Those of one theory: the standard ones, and the moment of any other power in its action, for reweighting."""
+
+    def __init__(self, theory: Theory) -> None:
+        self.theory: Theory = theory
+        self._terms = theory.terms or Terms()
+        standard = {entry.name for entry in STANDARD}
+        moments = [_moment(power) for power in sorted(self._terms.potential) if moment_name(power) not in standard]
+        entries = [*STANDARD, *moments]
+        self.names = [entry.name for entry in entries]
+        self.averaged = [entry for entry in entries if isinstance(entry, Averaged)]
+        self.measured = [entry for entry in entries if isinstance(entry, Measured)]
+        self.derived = [entry for entry in entries if isinstance(entry, Derived)]
+        self.slow = [entry.name for entry in self.averaged if entry.slow]
+        self.odd_moments = [moment_name(power) for power in sorted({1, *self._terms.odd()})]
+        self.reported = [entry.name for entry in entries if isinstance(entry, Derived) or entry.reported]
+
+    @cached_property
+    def symmetry(self) -> Symmetry:
+        return self.theory.symmetry
+
+    def columns(self, measured: Columns, more: Callable[[Columns], Columns] = lambda _: {}) -> dict[str, np.ndarray]:
+        """Return all that is averaged over the draws, with the further columns that `more` makes of the plain ones.
+
+        The magnetization comes first. Whatever needs a measurement that `measured` lacks is left out.
+        """
+        plain = dict(measured)
+        plain = {"magnetization": plain.pop("magnetization").astype(float, copy=False)} | plain
+        for entry in self.averaged:
+            if isinstance(entry, Drawwise):
+                with suppress(KeyError):
+                    plain[entry.name] = entry.of_draw(plain)
+        return self.signs_averaged(plain) | dict(more(plain))
+
+    def signs_averaged(self, plain: Columns) -> dict[str, np.ndarray]:
+        """Return all the columns, averaged over φ and −φ if the action is known to have odd terms."""
+        return {**plain, **self.over_both_signs(plain)} if self._terms.odd() else dict(plain)
+
+    def over_both_signs(self, plain: Columns) -> dict[str, np.ndarray]:
+        """Return the columns that have an odd part, averaged over φ and −φ."""
+        remaining = np.tanh(-self.theory.volume * potential_density(plain, self._terms.odd()))
+        return {
+            entry.name: plain[entry.name] - (1 - remaining) * entry.odd_part(plain, self._terms)
+            for entry in self.averaged
+            if entry.odd_part and entry.name in plain
+        }

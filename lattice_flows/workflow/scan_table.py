@@ -1,0 +1,100 @@
+"""The table of a scan's folder, which gains a row for each finished point and keeps those of earlier scans."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lattice_flows.analysis.scaling import TABLE, Scan, load_scan
+from lattice_flows.storage.atomic import keep_original
+from lattice_flows.storage.attributes import EnsembleAttributes
+from lattice_flows.storage.files import Reader, attributes_if_ours
+from lattice_flows.storage.layout import reserved_names
+from lattice_flows.storage.pieces import ENSEMBLE
+from lattice_flows.theory import Phi4
+from lattice_flows.theory.lattice import shape_text
+from lattice_flows.theory.phi4 import COUPLINGS, convention_of
+
+Row = dict[str, Any]
+_DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
+
+
+def point_folder(folder: Path, theory: Phi4) -> Path:
+    couplings = [f"{name}={value!r}" for name, value in theory.to_dict().items() if name != "shape"]
+    return folder / "_".join([shape_text(theory.shape), *couplings])
+
+
+def check_convention(folder: Path, theory: Phi4) -> None:
+    """Raise unless the folder's table, if it has one, can take rows of this theory."""
+    rows = _rows_written(folder, [theory])
+    if rows and (missing := set(theory.convention.keys) - rows[0].keys()):
+        raise ValueError(f"{folder} holds a scan in a convention without {missing.pop()}; use a new folder")
+
+
+def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
+    """Return the rows of those theories that are finished, and add them to the folder's table."""
+
+    def finished() -> list[Phi4]:
+        return [theory for theory in theories if (point_folder(folder, theory) / ENSEMBLE).exists()]
+
+    while done := finished():
+        rows, earlier = [_row(folder, theory) for theory in done], _rows_written(folder, theories)
+        if earlier is None:  # the user's own file, or one that they have edited
+            keep_original(folder / TABLE)
+            earlier = [_row(folder, theory) for theory in _finished_before(folder, theories[0])]
+        latest = {_point_of(row): row for row in earlier + rows}
+        Scan(sorted(latest.values(), key=lambda row: row["volume"])).save(folder / TABLE)
+        # Another task may have finished a point meanwhile, and this table has then replaced its newer one.
+        if finished() == done:
+            return Scan(rows)
+    return Scan([])
+
+
+def _rows_written(folder: Path, theories: Sequence[Phi4]) -> list[Row] | None:
+    """Return the rows of the folder's table, or None if that file is not as we wrote it."""
+    path = folder / TABLE
+    if not path.exists():
+        return []
+    try:
+        table = load_scan(path)
+    except ValueError:
+        return None
+    powers = {frozenset(theory.terms.potential): theory for theory in theories}  # these decide the observables
+    estimates = {name for theory in powers.values() for name in reserved_names(theory)}
+    columns = {"shape", "volume", *COUPLINGS, *_DIAGNOSTICS, "trusted", "problems", "action"}
+    columns |= estimates | {f"{name}_error" for name in estimates}
+    return table.rows if set(table.rows[0]) <= columns and table.to_csv().encode() == path.read_bytes() else None
+
+
+def _finished_before(folder: Path, like: Phi4) -> Iterator[Phi4]:
+    """Yield the finished points of any earlier scan of this folder in the same convention."""
+    for path in sorted(folder.glob(f"*/{ENSEMBLE}")):
+        attrs = attributes_if_ours(path, EnsembleAttributes)
+        if attrs and convention_of(attrs.theory) == like.convention:
+            theory = Phi4(**attrs.theory)
+            if path.parent == point_folder(folder, theory):
+                yield theory
+
+
+def _point_of(row: Row) -> tuple[Any, ...]:
+    return row["shape"], *(row.get(name) or 0 for name in COUPLINGS)
+
+
+def _row(folder: Path, theory: Phi4) -> Row:
+    with Reader(point_folder(folder, theory) / ENSEMBLE, EnsembleAttributes) as reader:
+        analysis = reader.attrs.analysis
+    assert analysis is not None
+    diagnostics = analysis["diagnostics"]
+    numbers: dict[str, float | None] = {}
+    for name, estimate in analysis["observables"].items():
+        numbers |= {name: estimate["mean"], f"{name}_error": estimate["error"]}
+    numbers |= {name: diagnostics[name] for name in _DIAGNOSTICS}
+    return {
+        "shape": shape_text(theory.shape),
+        "volume": theory.volume,
+        **theory.couplings,
+        **{name: math.nan if value is None else value for name, value in numbers.items()},
+        "trusted": diagnostics["trusted"],
+        "problems": " | ".join(diagnostics["problems"]),
+        "action": theory.formula,
+    }
