@@ -35,8 +35,8 @@ class Device(StrEnum):
 
 Config = Annotated[str, typer.Argument(help="A TOML file, or the name of a preset.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as theory.lam=5.")]
-Folder = Annotated[Path, typer.Option("--out", help="The folder to work in.")]
-Source = Annotated[Path, typer.Argument(help="A run's folder, or an ensemble file.")]
+OutFolder = Annotated[Path, typer.Option("--out", help="The folder to work in.")]
+SourcePath = Annotated[Path, typer.Argument(help="A run's folder, or an ensemble file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 DeviceOption = Annotated[Device, typer.Option(case_sensitive=False, help="With gpu, stop if there is none.")]
 Cores = Annotated[int | None, typer.Option(min=1, help="CPU devices; one for each usable core by default.")]
@@ -46,7 +46,7 @@ TimeLimit = Annotated[float | None, typer.Option(min=0, help="Save and stop afte
 def _stage(stage: Any) -> Callable[..., None]:
     def command(
         config: Config,
-        out: Folder,
+        out: OutFolder,
         overrides: Overrides = None,
         as_json: Json = False,
         device: DeviceOption = Device.auto,
@@ -83,7 +83,7 @@ app.command("sample", help="Sample with the folder's model.")(_stage("sample"))
 
 
 @app.command()
-def analyze(source: Source, as_json: Json = False) -> None:
+def analyze(source: SourcePath, as_json: Json = False) -> None:
     """Print observables with errors, diagnostics and a verdict."""
     from lattice_flows.analysis import summary
 
@@ -92,7 +92,7 @@ def analyze(source: Source, as_json: Json = False) -> None:
 
 @app.command()
 def report(
-    source: Source, out: Annotated[Path | None, typer.Option(help="By default, beside the ensemble.")] = None
+    source: SourcePath, out: Annotated[Path | None, typer.Option(help="By default, beside the ensemble.")] = None
 ) -> None:
     """Write one HTML page with the verdict, the tables and the plots."""
     from lattice_flows.analysis.report import report
@@ -116,7 +116,7 @@ def info(
 @app.command()
 def scan(
     config: Config,
-    out: Folder,
+    out: OutFolder,
     overrides: Overrides = None,
     as_json: Json = False,
     device: DeviceOption = Device.auto,
@@ -153,7 +153,7 @@ def merge(
 
 
 @app.command()
-def export(source: Source, out: Annotated[Path, typer.Option(help="Ending in .csv, .npz or .json.gz.")]) -> None:
+def export(source: SourcePath, out: Annotated[Path, typer.Option(help="Ending in .csv, .npz or .json.gz.")]) -> None:
     """Write the series as CSV, as NumPy arrays or as pyerrors' JSON."""
     from lattice_flows.analysis.export import export
 

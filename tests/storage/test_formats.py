@@ -30,9 +30,12 @@ def test_a_model_gives_the_log_q_that_it_gave_and_saves_as_itself(folder, tmp_pa
     old, model = arrays(folder / "ensemble.h5"), lf.load_model(folder)
     model.save(tmp_path / "model.h5")
     copy, thin = lf.load_model(tmp_path), lf.load_ensemble(folder).attrs.thin
-    accepted = old["diagnostics/accepted"][:, ::thin]
-    phi, log_weight = old["fields/phi"][accepted], old["diagnostics/log_weight"][:, ::thin][accepted]
-    assert len(phi) > 1
+    # A chain's field has the weight of the last proposal that it accepted.
+    accepted = old["diagnostics/accepted"]
+    source = np.maximum.accumulate(np.where(accepted, np.arange(accepted.shape[1]), -1), axis=1)[:, ::thin]
+    known = accepted[:, ::thin] if "diagnostics/hmc_accepted" in old else source >= 0
+    phi, log_weight = old["fields/phi"][known], np.take_along_axis(old["diagnostics/log_weight"], source, 1)[known]
+    assert len(phi) > 0
     for each in (model, copy):
         np.testing.assert_allclose(-model.theory.action(phi) - each.flow.log_prob(phi), log_weight, rtol=0, atol=1e-3)
         assert each.fingerprint == lf.load_ensemble(folder).attrs.model
