@@ -2,6 +2,7 @@
 
 import math
 
+from lattice_flows.analysis.cross_checks import MAX_WIDENING
 from lattice_flows.analysis.observables import standard_results, with_all_columns
 from lattice_flows.analysis.reference import reference_chains, remembers_start, sectors
 from lattice_flows.analysis.table import Table
@@ -11,7 +12,7 @@ from lattice_flows.sampling.results import Audit
 from lattice_flows.theory.observables import Observables
 
 _MIN_ESS = 0.25  # below this, the audit's few thousand weights say too little of their tail
-_MAX_WIDENING = 1.5  # of an error; half of what the verdict allows, so that a run chosen here passes there
+_SAFE_WIDENING = MAX_WIDENING / 2  # of an error, so that a run which is chosen here passes the verdict
 
 
 def choose_algorithm(audit: Audit, definitions: Observables, draws: int) -> Algorithm:
@@ -32,6 +33,6 @@ def _misses_too_much(audit: Audit, definitions: Observables, log_z: float, draws
     for result in standard_results(table, definitions).values():
         if not result.estimate.reason:
             otherwise = max(math.sqrt(result.variance / draws), table.least_error(result, rare_with_moves, draws))
-            if table.least_error(result, rare_alone, draws) > _MAX_WIDENING * otherwise:
+            if table.least_error(result, rare_alone, draws) > _SAFE_WIDENING * otherwise:
                 return True
     return False

@@ -101,7 +101,8 @@ def from_sums(ensemble: Ensemble) -> Correlators:
         )
     if symmetry.why_no_length:
         return Correlators(g, g_of_p, line, line, symmetry.why_no_length)
-    # Once C(t) drowns in noise, or the mass is hardly told from zero, its error is far from Gaussian.
+    # Once C(t) drowns in noise, or the mass is hardly told from zero, its error is far from Gaussian. So even a value
+    # 4σ off must leave C(t) and the mass positive.
     clear = (c.mean > 5 * c.error) & (mass.mean > 4 * mass.error)
     return Correlators(g, g_of_p, c, Curve(*np.where(clear, mass, np.nan)), tunnelling=_tunnels(ensemble))
 

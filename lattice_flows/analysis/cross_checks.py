@@ -12,8 +12,8 @@ from lattice_flows.analysis.stationarity import before_and_after
 from lattice_flows.analysis.table import Result, Table, mean_of
 from lattice_flows.storage import Ensemble
 
-_SIGMAS = 6  # a dozen estimates are compared, with errors from as few as 16 chains
-_MAX_WIDENING = 3  # of an error, by sectors that the flow misses; beyond that it rests on their rough shares alone
+_SHIFT_SIGMAS = 6  # a dozen estimates are compared, with errors from as few as 16 chains
+MAX_WIDENING = 3  # of an error, by sectors that the flow misses; beyond that it rests on their rough shares alone
 
 
 class CrossChecks(NamedTuple):
@@ -32,7 +32,7 @@ def cross_check(ensemble: Ensemble, table: Table, results: Mapping[str, Result])
         reference = definitions.columns(reference_chains(audit))
         for name, result in known.items():
             error_with_moves = max(result.scatter, table.least_error(result, rare_with_moves, table.draws))
-            if result.estimate.error > _MAX_WIDENING * error_with_moves:
+            if result.estimate.error > MAX_WIDENING * error_with_moves:
                 checks.missed.append(name)
             if _is_shifted(table.deviations(result, reference), result, least_variance=result.variance):
                 checks.unlike_reference.append(name)
@@ -50,4 +50,4 @@ def _is_shifted(deviations: np.ndarray, result: Result, least_variance: float = 
     if shift.reason:
         return False
     error = max(shift.error, math.sqrt(least_variance * 2 * shift.tau_int / deviations.size))
-    return abs(shift.mean) > _SIGMAS * math.hypot(error, result.scatter)
+    return abs(shift.mean) > _SHIFT_SIGMAS * math.hypot(error, result.scatter)

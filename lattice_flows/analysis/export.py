@@ -83,8 +83,8 @@ def _pyerrors(ensemble: Ensemble, stream: IO[bytes]) -> None:
     attrs = ensemble.attrs
     identity = json.dumps([attrs.theory, attrs.seeds, attrs.algorithm, attrs.model])
     name = "phi4_" + hashlib.sha256(identity.encode()).hexdigest()[:8]
-    m = ensemble.observables["magnetization"]
-    powers = {"abs_magnetization": abs(m), "magnetization2": m**2, "magnetization4": m**4}
+    columns = ensemble.definitions.drawwise({"magnetization": ensemble.observables["magnetization"]})
+    powers = {name: values for name, values in columns.items() if values.dtype != bool}
     head = {"program": "lattice_flows", "version": "1.1", "description": ensemble.attrs.action}
     stream.write(json.dumps(head).removesuffix("}").encode() + b', "obsdata": [')
     paths = ensemble.series_paths(OBSERVABLES)

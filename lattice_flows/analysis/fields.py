@@ -10,8 +10,9 @@ from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
 from lattice_flows.analysis.table import Table, bin_size
+from lattice_flows.sampling.results import SITE, SLAB
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.layout import FIELDS, slabs
+from lattice_flows.storage.layout import slabs
 from lattice_flows.theory.observables import Columns
 
 _LIKENESSES = 32  # fields that stand in for each rare sector
@@ -25,15 +26,14 @@ def measure(
     If the function returns several numbers, `combine` takes their means and returns the quantity wanted.
     """
     ensemble = opened(ensemble)
-    ensemble.fields(np.s_[:0])
-    shape = ensemble.shapes[FIELDS]
+    shape = ensemble.kept_shape
 
     def values_of(fields: np.ndarray) -> np.ndarray:
         return np.array([np.ravel(observable(field)) for field in fields], float)
 
     def columns(slab: slice) -> Columns:
         phi = ensemble.fields(np.s_[:, slab]).astype(float)
-        present = np.isfinite(phi.reshape(*phi.shape[:2], -1)[..., 0])
+        present = ensemble.are_kept(phi)
         found = values_of(phi[present])
         if combine is None and found.shape[1] != 1:
             raise ValueError(f"the observable returns {found.shape[1]} numbers; return one, or pass `combine`")
@@ -59,16 +59,16 @@ def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
     """
     rng, side = np.random.default_rng(0), max(ensemble.shape)
     stored = ensemble.fields(np.s_[:, 0]).astype(float)
-    stored = rng.choice(stored[np.isfinite(stored).reshape(len(stored), -1).all(1)], _LIKENESSES)
+    stored = rng.choice(stored[ensemble.are_kept(stored)], _LIKENESSES)
     level = stored.reshape(_LIKENESSES, -1).mean(1)
     for kind, sector in sectors_of_run(ensemble).items():
         total = sector.share.sum()
         picked = rng.choice(sector.share.size, _LIKENESSES, p=sector.share[0] / total)
         fields = stored.copy()
         for field, m, goal in zip(fields, level, sector.columns["magnetization"][0, picked], strict=True):
-            if kind == "site":
+            if kind == SITE:
                 field.flat[rng.integers(field.size)] *= -1
-            elif kind == "slab":
+            elif kind == SLAB:
                 width = np.clip(round(side * abs(1 - abs(goal / m)) / 2), 1, side // 2)
                 np.moveaxis(field, np.argmax(field.shape), 0)[(rng.integers(side) + np.arange(width)) % side] *= -1
             else:  # the whole field lies elsewhere

@@ -33,62 +33,78 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
 
     Subtracting each chain's own mean instead would hide every mode that is slower than a chain.
     """
-    total, longest = float(lengths.sum()), int(lengths.max())
-
-    def pairs(count: int) -> np.ndarray:
-        distinct, repeats = np.unique(lengths, return_counts=True)
-        return repeats @ np.maximum(distinct[:, None] - np.arange(count, dtype=float), 0)
-
-    def normalized(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return ρ(t), and where it stands clear of its noise, which Bartlett's formula gives."""
-        counts = pairs(len(products))
-        rho = products / counts * total / products[0]
-        return rho, rho**2 * counts > _CLEAR**2 * (2 * np.cumsum(np.r_[1, 0, rho[1:-1]][: len(rho)] ** 2) - 1)
-
-    def window(products: np.ndarray) -> int | None:
-        rho, clear = normalized(products)
-        # How long a series remembers shows in the size of ρ, whatever its sign.
-        lags, tau = np.arange(1, len(rho)), 0.5 + np.cumsum(np.where(clear, abs(rho), rho)[1:])
-        with np.errstate(all="ignore"):
-            decay = np.where(tau > 0.5, _S / np.log((2 * tau + 1) / (2 * tau - 1)), 1e-9)
-        settled = np.exp(-lags / decay) < decay / np.sqrt(lags * total)
-        unseen = np.full(_LOOK_AHEAD, len(rho) < most)
-        seen = np.cumsum(np.r_[clear, unseen])
-        settled &= seen[lags + _LOOK_AHEAD] == seen[lags]
-        return int(lags[settled.argmax()]) if settled.any() else None
-
-    def lagged(lag: int) -> float:
-        # One dot product over all chains end to end, less the pairs that straddle two of them.
-        flat, n = delta.ravel(), delta.shape[1]
-        return float(flat[: flat.size - lag] @ flat[lag:] - np.vdot(delta[:-1, n - lag :], delta[1:, :lag]))
-
-    most = longest if len(lengths) > 1 else longest // 2  # a single chain cannot see beyond half its length
-    products, last = np.array([lagged(0)]), None
-    while last is None and len(products) < most:
-        if len(products) < _DIRECT_LAGS:
-            products = np.append(products, [lagged(t) for t in range(len(products), min(len(products) + 4, most))])
-        else:
-            size = 1 << (2 * longest - 1).bit_length()
-            power = sum((abs(np.fft.rfft(rows, size)) ** 2).sum(0) for rows in np.array_split(delta, 8))
-            products = np.fft.irfft(power, size)[:most]
-        last = window(products)
-    last = len(products) - 1 if last is None else last
-    products, counts, taper = products[: last + 1], pairs(last + 1), np.ones(last + 1)
-    rho, clear = normalized(products)
+    products = _products_in_window(delta, lengths)
+    total, window = float(lengths.sum()), len(products) - 1
+    rho, clear = _normalized(products, lengths)
+    taper = np.ones(len(products))
     if (clear & (rho < 0)).any():
         # The terms nearly cancel, and a sharp cut would leave the noise of the last ones. So they fade out.
-        taper = np.clip(2 * (1 - np.arange(last + 1) / (last + 1)), 0, 1)
+        taper = np.clip(2 * (1 - np.arange(len(products)) / len(products)), 0, 1)
     # The denominator leaves out the pairs within the window, which removes the bias of the subtracted mean.
-    variance = (2 * taper @ products - products[0]) / max(total**2 - 2 * taper @ counts + total, 1)
+    pairs_outside = total**2 - 2 * taper @ _pairs(lengths, len(products)) + total
+    variance = (2 * taper @ products - products[0]) / max(pairs_outside, 1)
     if variance <= 0:
         variance = products[0] / (total * max(total - 1, 1))
-    if len(lengths) > 1:
+    if (freedom := len(lengths) - 1) > 0:
         # A slow mode of small amplitude can hide below the window's noise, yet show in the chains' means.
-        between = float((delta.sum(1) ** 2 / lengths).sum()) / (total * (len(lengths) - 1))
-        cut_short = last * products[0] < variance * total**2  # the window is below 2τ
-        if chdtrc(len(lengths) - 1, (len(lengths) - 1) * between / variance) < _DISAGREEMENT or cut_short:
+        between = float((delta.sum(1) ** 2 / lengths).sum()) / (total * freedom)
+        cut_short = window * products[0] < variance * total**2  # the window is below 2τ
+        if chdtrc(freedom, freedom * between / variance) < _DISAGREEMENT or cut_short:
             variance = max(variance, between)
-    return Autocorrelation(float(variance), last, rho)
+    return Autocorrelation(float(variance), window, rho)
+
+
+def _products_in_window(delta: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return Σ δ(n) δ(n + t) for t = 0 … W. Most windows are short, so the lags are computed only as needed."""
+    longest = int(lengths.max())
+    most = longest if len(lengths) > 1 else longest // 2  # a single chain cannot see beyond half its length
+    products, window = np.array([_lagged(delta, 0)]), None
+    while window is None and len(products) < most:
+        if len(products) < _DIRECT_LAGS:
+            next_lags = range(len(products), min(len(products) + 4, most))
+            products = np.append(products, [_lagged(delta, lag) for lag in next_lags])
+        else:
+            size = 1 << (2 * longest - 1).bit_length()
+            parts = np.array_split(delta, 8)  # of the chains, to bound the memory
+            products = np.fft.irfft(sum((abs(np.fft.rfft(rows, size)) ** 2).sum(0) for rows in parts), size)[:most]
+        window = _window(products, lengths, more_to_come=len(products) < most)
+    return products if window is None else products[: window + 1]
+
+
+def _lagged(delta: np.ndarray, lag: int) -> float:
+    """One dot product over all chains end to end, less the pairs that straddle two of them."""
+    flat, draws = delta.ravel(), delta.shape[1]
+    return float(flat[: flat.size - lag] @ flat[lag:] - np.vdot(delta[:-1, draws - lag :], delta[1:, :lag]))
+
+
+def _pairs(lengths: np.ndarray, lags: int) -> np.ndarray:
+    """Return the number of pairs of draws at each lag."""
+    distinct, repeats = np.unique(lengths, return_counts=True)
+    return repeats @ np.maximum(distinct[:, None] - np.arange(lags, dtype=float), 0)
+
+
+def _normalized(products: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return ρ(t), and where it stands clear of its noise. By Bartlett, var ρ(t) = (1 + 2 Σ_{0<s<t} ρ(s)²)/pairs."""
+    pairs = _pairs(lengths, len(products))
+    rho = products / pairs * float(lengths.sum()) / products[0]
+    earlier = np.cumsum(np.r_[0, 0, rho[1:-1]][: len(rho)] ** 2)
+    return rho, rho**2 > _CLEAR**2 * (1 + 2 * earlier) / pairs
+
+
+def _window(products: np.ndarray, lengths: np.ndarray, *, more_to_come: bool) -> int | None:
+    """Return the first W with exp(−W/τ) < τ/√(W N), after which ρ shows nothing; or None if there is none yet.
+
+    τ is S times the decay time of an exponential ρ with the τ_int found up to W.
+    """
+    rho, clear = _normalized(products, lengths)
+    lags = np.arange(1, len(rho))
+    tau_int = 0.5 + np.cumsum(np.where(clear, abs(rho), rho)[1:])  # memory shows in the size of ρ, whatever its sign
+    with np.errstate(all="ignore"):
+        tau = np.where(tau_int > 0.5, _S / np.log((2 * tau_int + 1) / (2 * tau_int - 1)), 1e-9)
+    settled = np.exp(-lags / tau) < tau / np.sqrt(lags * float(lengths.sum()))
+    clear_so_far = np.cumsum(np.r_[clear, np.full(_LOOK_AHEAD, more_to_come)])  # lags not yet computed may be clear
+    settled &= clear_so_far[lags + _LOOK_AHEAD] == clear_so_far[lags]
+    return int(lags[settled.argmax()]) if settled.any() else None
 
 
 def to_estimate(mean: float, result: Autocorrelation, variance: float, draws: float, points: float) -> Estimate:

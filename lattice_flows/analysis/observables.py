@@ -1,11 +1,8 @@
 """Estimates of a theory's observables from an ensemble, and of the user's own functions of them."""
 
 import math
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,7 +10,7 @@ from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
-from lattice_flows.analysis.table import WEIGHT, Formula, Means, Result, Table, bin_size
+from lattice_flows.analysis.table import WEIGHT, Formula, Result, Table, bin_size, unknown_observable
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import LOG_WEIGHT, OBSERVABLES, check_name, reserved_names, slabs
 from lattice_flows.theory.observables import Columns, Derived, Observables
@@ -61,8 +58,8 @@ def _derived_result(table: Table, entry: Derived, definitions: Observables) -> R
     if reason := entry.why_none(definitions.symmetry):
         return Result(Estimate.unknown(reason))
     try:
-        result = table.analyze(lambda means: entry.of_means(means, definitions))
-    except KeyError:
+        result = table.analyze(lambda means: _WithDerived(means, definitions)[entry.name])
+    except _NotMeasured:
         return Result(Estimate.unknown("it needs a measurement that these draws do not have"))
     return _as_root(result) if entry.is_square_root else result
 
@@ -99,16 +96,32 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
     table = chain_table(ensemble, more)
     if faulty := table.nonfinite.keys() & columns:
         raise ValueError(f"{faulty.pop()} must give one finite number for every draw")
-    return table.estimate(partial(_with_derived, ensemble.definitions, formula))
+    function = (lambda known: known[formula]) if isinstance(formula, str) else formula
+    return table.estimate(lambda means: function(_WithDerived(means, ensemble.definitions)))
 
 
-def _with_derived(definitions: Observables, formula: Formula | str, means: Mapping[str, float]) -> float:
-    """Evaluate a formula that may use the derived observables too."""
-    derived = {}
-    for entry in definitions.derived:
-        with suppress(KeyError):  # it needs a measurement that these draws do not have
-            derived[entry.name] = (
-                math.nan if entry.why_none(definitions.symmetry) else entry.of_means(means, definitions)
-            )
-    known = Means(ChainMap(derived, means))  # type: ignore[arg-type]
-    return known[formula] if isinstance(formula, str) else formula(known)
+class _NotMeasured(KeyError):
+    """A standard observable was asked of draws that are older than it."""
+
+
+class _WithDerived(Mapping[str, float]):
+    """A table's means, and the derived observables, which are computed as they are asked for."""
+
+    def __init__(self, means: Mapping[str, float], definitions: Observables) -> None:
+        self._means, self._definitions = means, definitions
+        self._derived = {entry.name: entry for entry in definitions.derived}
+
+    def __getitem__(self, name: str) -> float:
+        if entry := self._derived.get(name):
+            return math.nan if entry.why_none(self._definitions.symmetry) else entry.of_means(self, self._definitions)
+        if name in self._definitions.names and name not in self._means:
+            raise _NotMeasured(f"these draws have no {name}")
+        if name not in self._means:
+            raise unknown_observable(name, self)
+        return self._means[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._means, *self._derived])
+
+    def __len__(self) -> int:
+        return len(self._means) + len(self._derived)

@@ -12,7 +12,7 @@ from lattice_flows.analysis.correlators import Correlators
 from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
-from lattice_flows.analysis.table import observable
+from lattice_flows.analysis.table import unknown_observable
 from lattice_flows.theory.lattice import shape_text
 
 _SHOWN = {  # diagnostics, with their labels and formats
@@ -51,7 +51,9 @@ class Analysis(Mapping[str, Estimate]):
     correlators: Correlators
 
     def __getitem__(self, name: str) -> Estimate:
-        return observable(self.observables, name)
+        if name not in self.observables:
+            raise unknown_observable(name, self)
+        return self.observables[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.observables)

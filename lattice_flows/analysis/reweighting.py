@@ -25,7 +25,7 @@ from lattice_flows.theory import Theory
 from lattice_flows.theory.observables import Columns, Observables, moment_name, potential_density
 
 # Beyond these limits the weighted means are far from Gaussian, and their errors too small.
-_MIN_OVERLAP, _MIN_EFFECTIVE = 0.1, 500
+_MIN_OVERLAP, _MIN_REWEIGHTED = 0.1, 500
 _MIN_CARRYING = 50  # effective samples behind the variance of the weights, and so behind every error
 
 
@@ -61,7 +61,7 @@ def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
 
 def _flaw(change: _Change, weights: ImportanceWeights, squares: ImportanceWeights, effective: float) -> str | None:
     """Say what is wrong with the weights of so many effective samples, if anything."""
-    if weights.ess < _MIN_OVERLAP or not weights.ess * effective >= _MIN_EFFECTIVE:
+    if weights.ess < _MIN_OVERLAP or not weights.ess * effective >= _MIN_REWEIGHTED:
         return f"have ESS {weights.ess:.2%} and amount to {weights.ess * effective:.0f} effective samples"
     if not change.has_finite_variance():
         return "have an infinite variance"
@@ -101,11 +101,12 @@ class _Change:
         return log_weight
 
     def columns(self, o: Columns) -> dict[str, np.ndarray]:
-        """Return the measurements that depend on the couplings."""
+        """Return the columns that depend on the couplings."""
         changed = {
             "action_density": self._links(o) + potential_density(o, self._new.potential),
             "schwinger_dyson": 2 * self._links(o) + potential_density(o, self._new.virial().potential),
         }
+        changed |= self.definitions.drawwise({**o, **changed})
         if self._old.odd() or self._new.odd():
             changed |= self.definitions.over_both_signs({**o, **changed})
         return changed

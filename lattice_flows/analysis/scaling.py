@@ -4,15 +4,15 @@ import csv
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
 from lattice_flows.analysis import display
+from lattice_flows.analysis.crossings import Points, crossing, locate, peak
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
 from lattice_flows.storage.atomic import atomic
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, formula_of
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TABLE = "scan.csv"
-_RESAMPLES = 400  # which gives an error to 4%
-_GRID = 1001  # points on which a feature of the fits is sought
-_MAX_DEGREE = 6  # a higher polynomial would follow the noise
-_GOOD_FIT = 0.1  # the least chance of a fit's χ² at which its degree is high enough
 
 
 class Feature(NamedTuple):
@@ -42,6 +38,11 @@ class Scan:
 
     rows: list[dict[str, Any]]
 
+    def __post_init__(self) -> None:
+        """Rows may differ in their observables, and a further term of the action that a row does not name is 0."""
+        columns = {column: 0.0 if column in FURTHER_TERMS else math.nan for row in self.rows for column in row}
+        object.__setattr__(self, "rows", [columns | row for row in self.rows])
+
     def __getitem__(self, column: str) -> np.ndarray:
         return np.array([row[column] for row in self.rows])
 
@@ -54,7 +55,7 @@ class Scan:
     def crossings(self, observable: str = "binder", along: str | None = None) -> list[Feature]:
         """Return where the curves of consecutive lattice sizes cross."""
         return [
-            Feature((a.shape, b.shape), fixed, *_locate([a, b], _crossing))
+            Feature((a.shape, b.shape), fixed, *locate([a, b], crossing))
             for fixed, curves in self._curves(observable, along)
             for a, b in itertools.pairwise(curves)
         ]
@@ -62,7 +63,7 @@ class Scan:
     def peaks(self, observable: str = "chi_abs", along: str | None = None) -> list[Feature]:
         """Return where the curve of each lattice size has its maximum."""
         return [
-            Feature((curve.shape,), fixed, *_locate([curve], _peak, least_degree=2))
+            Feature((curve.shape,), fixed, *locate([curve], peak, least_degree=2))
             for fixed, curves in self._curves(observable, along)
             for curve in curves
         ]
@@ -80,7 +81,7 @@ class Scan:
         ax.legend()
         return ax
 
-    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list[_Points]]]:
+    def _curves(self, observable: str, along: str | None) -> Iterator[tuple[dict[str, float], list[Points]]]:
         """Group the trusted points by the other couplings, then by lattice."""
         along = along or next(iter(self.couplings), None)
         if along not in self.couplings:
@@ -94,7 +95,7 @@ class Scan:
                 points = groups.setdefault(tuple(row[name] for name in others), {}).setdefault(row["shape"], [])
                 points.append([row[along], row[observable], row[f"{observable}_error"]])
         for values, by_shape in groups.items():
-            yield dict(zip(others, values, strict=True)), [_Points(s, *np.array(p).T) for s, p in by_shape.items()]
+            yield dict(zip(others, values, strict=True)), [Points(s, *np.array(p).T) for s, p in by_shape.items()]
 
     def _features(self) -> dict[str, list[Feature]]:
         return {"binder_crossings": self.crossings(), "chi_abs_peaks": self.peaks()} if self.couplings else {}
@@ -127,11 +128,9 @@ class Scan:
 
     def to_csv(self) -> str:
         text = io.StringIO()
-        columns = list({column: None for row in self.rows for column in row})  # some rows may lack some
-        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer = csv.DictWriter(text, list(self.rows[0]), lineterminator="\n")
         writer.writeheader()
-        absent_terms = {name: 0.0 for name in FURTHER_TERMS if name in columns}
-        writer.writerows(absent_terms | row for row in strict(self.rows))
+        writer.writerows(strict(self.rows))
         return text.getvalue()
 
     def save(self, path: Path) -> None:
@@ -157,64 +156,6 @@ def load_scan(source: str | Path) -> Scan:
         return int(text) if text.isdigit() else float(text or "nan")
 
     return Scan([{column: parsed(column, text) for column, text in row.items()} for row in rows])
-
-
-class _Points(NamedTuple):
-    shape: str
-    x: np.ndarray
-    y: np.ndarray
-    error: np.ndarray
-
-    def fit(self, degree: int, y: np.ndarray, grid: np.ndarray) -> np.ndarray:
-        """Evaluate on the grid the polynomial fitted to each row of y."""
-        at, on = (np.vander((x - self.x.mean()) / np.ptp(self.x), degree + 1) for x in (self.x, grid))
-        return (y / self.error) @ np.linalg.pinv(at / self.error[:, None]).T @ on.T
-
-    def misfit(self, degree: int) -> tuple[float, int]:
-        """Return χ² and its degrees of freedom."""
-        return float((((self.fit(degree, self.y, self.x) - self.y) / self.error) ** 2).sum()), len(self.x) - degree - 1
-
-
-def _locate(curves: list[_Points], find: Callable, least_degree: int = 1) -> tuple[Estimate, Estimate]:
-    """Fit each curve with the lowest polynomial that describes it, and find a feature of the fits.
-
-    The error joins the scatter over resampled data with the change on taking the next degree, or the one before
-    where the points allow no higher.
-    """
-    low, high = max(c.x[0] for c in curves), min(c.x[-1] for c in curves)
-    if min(len(c.x) for c in curves) < least_degree + 2 or low >= high:
-        return (Estimate.unknown(f"it takes {least_degree + 2} trusted couplings on each lattice, in one range"),) * 2
-    grid, rng, fits, other_fits = np.linspace(low, high, _GRID), np.random.default_rng(0), [], []
-    for c in curves:
-        most = min(len(c.x) - 1, _MAX_DEGREE)
-        degree = next((d for d in range(least_degree, most) if chdtrc(*c.misfit(d)[::-1]) > _GOOD_FIT), most)
-        chi2, freedom = c.misfit(degree)
-        noise = c.error * math.sqrt(max(chi2 / max(freedom, 1), 1)) * rng.normal(size=(_RESAMPLES, len(c.x)))
-        fits.append(c.fit(degree, np.vstack([c.y, c.y + noise]), grid))
-        other_fits.append(c.fit(degree + 1 if degree < most else degree - 1, c.y[None], grid))
-    found, other = find(grid, *fits), find(grid, *other_fits)[:, 0]
-    if np.isnan([found[:, 0], other]).any() or np.isnan(found[0]).mean() > 0.1:
-        return (Estimate.unknown("there is no single clear one in the range; widen it, or raise sample.draws"),) * 2
-    error = np.hypot(np.nanstd(found[:, 1:], axis=1), other - found[:, 0])
-    return Estimate(float(found[0, 0]), float(error[0])), Estimate(float(found[1, 0]), float(error[1]))
-
-
-def _zero(grid: np.ndarray, difference: np.ndarray, height: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Interpolate the place and the height in each row's one chosen interval; NaN if there is not just one."""
-    rows, k = np.arange(len(chosen)), chosen.argmax(1)
-    with np.errstate(all="ignore"):
-        part = difference[rows, k] / (difference[rows, k] - difference[rows, k + 1])
-        found = grid[k] + part * (grid[1] - grid[0]), (1 - part) * height[rows, k] + part * height[rows, k + 1]
-    return np.where(chosen.sum(1) == 1, found, np.nan)
-
-
-def _crossing(grid: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return _zero(grid, a - b, a, np.diff(a > b))
-
-
-def _peak(grid: np.ndarray, y: np.ndarray) -> np.ndarray:
-    slope, top = np.gradient(y, axis=1), y == y.max(1, keepdims=True)
-    return _zero(grid, slope, y, np.diff(slope > 0) & (top[:, 1:] | top[:, :-1]))
 
 
 def _label(shapes: tuple[str, ...], fixed: dict[str, float]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.table import mean_of
 
-_SIGMAS = 5  # at which rows count as correlated
+_CORRELATED_SIGMAS = 5  # at which rows count as correlated
 _SAY_WHICH = "pass axis=0 if each column is a chain, or axis=1 if each row is"
 
 
@@ -84,7 +84,7 @@ def _numbers(series: Any) -> np.ma.MaskedArray:
 
 def _check_rows_are_chains(values: np.ma.MaskedArray) -> None:
     """Chains are independent, so rows that resemble their neighbours are draws, and would get too small an error."""
-    if len(values) <= _SIGMAS**2:  # so few rows cannot show it, and would be no series either
+    if len(values) <= _CORRELATED_SIGMAS**2:  # so few rows cannot show it, and would be no series either
         return
     delta = np.nan_to_num((values - np.ma.masked_invalid(values).mean()).filled(0), posinf=0, neginf=0)
     for lag in (1, 2):
@@ -92,7 +92,7 @@ def _check_rows_are_chains(values: np.ma.MaskedArray) -> None:
         along_rows = np.einsum("ij,ij->", delta[:, :-lag], delta[:, lag:])
         # Chains that share a trend resemble each other too, but then their own draws do so at least as much.
         suspect = len(delta) > delta.shape[1] or abs(products.sum()) > 2 * abs(along_rows)
-        if suspect and abs(products.sum()) > _SIGMAS * np.linalg.norm(products):
+        if suspect and abs(products.sum()) > _CORRELATED_SIGMAS * np.linalg.norm(products):
             raise ValueError(
                 f"the rows of this {values.shape} series are correlated, so it does not look like (chain, draw); "
                 f"{_SAY_WHICH}"

@@ -15,6 +15,6 @@ class UntrustedWarning(UserWarning):
 def opened(source: Source) -> Ensemble:
     """Open an ensemble for a result that carries no verdict of its own."""
     ensemble = load_ensemble(source)
-    if ensemble.attrs.analysis and (problems := ensemble.attrs.analysis["diagnostics"]["problems"]):
+    if problems := ensemble.attrs.problems:
         warnings.warn(f"{ensemble.name} is not trusted: {problems[0]}", UntrustedWarning, stacklevel=3)
     return ensemble

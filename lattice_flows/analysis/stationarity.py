@@ -27,7 +27,7 @@ def before_and_after(ensemble: Ensemble) -> tuple[Columns, Columns] | None:
         return None
     wanted = max(_SITES // ensemble.volume, _MIN_FIELDS)
     stored = ensemble.fields(np.s_[:wanted, : math.ceil(wanted / ensemble.chains)]).astype(float)
-    stored = stored[np.isfinite(stored).reshape(len(stored), -1).all(1)]  # a merged file pads chains that kept fewer
+    stored = stored[ensemble.are_kept(stored).all(1)]
     if stored.size < _MIN_FIELDS * ensemble.volume:
         return None
 
@@ -42,7 +42,7 @@ def before_and_after(ensemble: Ensemble) -> tuple[Columns, Columns] | None:
 def _updated(terms: Terms, f: np.ndarray) -> np.ndarray:
     """Metropolis on sites of which no two are linked, in (*lattice, batch). The proposal is ±φ plus a little noise."""
     rng, shape = np.random.default_rng(0), f.shape[:-1]
-    links = {offset: weight for offset, weight in terms.links.items() if np.mod(offset, shape).any()}
+    links = terms.links_on(shape)
     # A site moves if it outranks all that are linked to it. Even sites rank first, so on most lattices those move.
     rank = ((np.indices(shape).sum(0) % 2 == 0) + rng.random(shape))[..., None]
     movable = np.all([rank > shifted(rank, offset) for offset in links for shifted in (ahead, behind)], axis=0)

@@ -17,13 +17,13 @@ from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
 from lattice_flows.analysis.table import WEIGHT, Result, Table, bin_size
 from lattice_flows.analysis.verdict import Evidence, problems
-from lattice_flows.analysis.weights import MIN_EFFECTIVE, Flaw, ImportanceWeights, TargetSide
+from lattice_flows.analysis.weights import MIN_EFFECTIVE_WEIGHTS, Flaw, ImportanceWeights, TargetSide
 from lattice_flows.sampling.algorithms import MIXED
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import ACCEPTED, HMC_ACCEPTED, LOG_WEIGHT, PROPOSALS, TARGET_LOG_WEIGHT
 
 _NO_FLOW = Flaw("HMC alone gives no importance weights")
-_TARGET_FIELDS = 2**18  # at most, whose weights are read; the bridge has as many proposals only if the run is long
+_TARGET_FIELDS = 2**18  # at most, whose weights are read; they are correlated, so the bridge takes more of them
 _LOG_Q_ROUNDING = 1e-7  # for each site, in float32
 
 
@@ -131,7 +131,7 @@ def _why_missing(name: str, weights: ImportanceWeights, slowest: Estimate) -> st
 
 def _can_bridge(ensemble: Ensemble, own: ImportanceWeights, target: TargetSide) -> bool:
     """Sound reference moves reach what the flow misses, so the bridge to them needs no sound weights, only overlap."""
-    return ensemble.algorithms == [MIXED] and not own.nonfinite and target.overlap >= MIN_EFFECTIVE
+    return ensemble.algorithms == [MIXED] and not own.nonfinite and target.overlap >= MIN_EFFECTIVE_WEIGHTS
 
 
 def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:

@@ -138,11 +138,11 @@ class Table:
         """Return the least error that these sectors allow an estimate from so many draws."""
         return float(np.linalg.norm([s.error(self.deviations(result, s.columns), draws) for s in rare]))
 
-    def _named(self, means: np.ndarray) -> Means:
+    def _named(self, means: np.ndarray) -> _Means:
         weighted = WEIGHT in self.names
         weight = means[self.names.index(WEIGHT)] if weighted else 1.0
         named = dict(zip(self.names, means / weight + self._origin, strict=True))
-        return Means(named | ({WEIGHT: weight} if weighted else {}) | dict.fromkeys(self.nonfinite, np.nan))
+        return _Means(named | ({WEIGHT: weight} if weighted else {}) | dict.fromkeys(self.nonfinite, np.nan))
 
     def _uses_nonfinite(self, function: Formula) -> bool:
         means = self._named(self._means)
@@ -156,22 +156,19 @@ def mean_of(series: Float[np.ndarray, "chain draw"]) -> Estimate:
     return Table([{"series": series}]).estimate("series")
 
 
-def observable(values: Mapping[str, Any], name: str) -> Any:
-    """Return one value, or raise a KeyError that lists the names."""
-    if name not in values:
-        raise KeyError(f"there is no observable {name!r}; choose from {', '.join(values)}")
-    return values[name]
+def unknown_observable(name: str, known: Iterable[str]) -> KeyError:
+    return KeyError(f"there is no observable {name!r}; choose from {', '.join(known)}")
 
 
-class Means(Mapping[str, float]):
-    """Means by name. It notes which were asked for, and lists the names if one is unknown."""
+class _Means(Mapping[str, float]):
+    """Means by name. It notes which were asked for."""
 
     def __init__(self, means: Mapping[str, float]) -> None:
         self._means, self.asked = means, set[str]()
 
     def __getitem__(self, name: str) -> float:
         self.asked.add(name)
-        return observable(self._means, name)
+        return self._means[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._means)

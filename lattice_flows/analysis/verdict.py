@@ -9,13 +9,14 @@ from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.reference import remembers_start
 from lattice_flows.analysis.weights import Flaw
 from lattice_flows.storage import Ensemble
+from lattice_flows.theory.gaussian import MAX_WELLS
 
 _SIGMAS = 4.5  # a sound run fails such a test once in 150,000
 _DRIFT_SIGMAS = 5.0  # more, since the drift is the largest of a dozen tests
-_MIN_EFFECTIVE = 200  # samples; an error is then known to about a fifth of itself
+_MIN_SAMPLES = 200  # samples; an error is then known to about a fifth of itself
 _MIN_LENGTH = 25  # of a chain, in τ_int; a shorter one cannot show the whole autocorrelation
 _ORDERED = 0.65  # a Binder cumulant this near 2/3 leaves room for kinks or flipped sites that were never seen
-_EVERY_START = 20  # chains, of which two then start from each well, and from order and disorder
+_EVERY_START = 2 * (MAX_WELLS + 2)  # chains, of which two then start from each well, and from order and disorder
 _LONGER = "raise sample.draws"
 _MIXED = "set sample.algorithm=mixed, or train longer"
 
@@ -77,7 +78,7 @@ def stood_still(e: Evidence) -> str | None:
 
 
 def too_few_samples(e: Evidence) -> str | None:
-    if (count := e.diagnostics.effective_samples) < _MIN_EFFECTIVE:
+    if (count := e.diagnostics.effective_samples) < _MIN_SAMPLES:
         return f"{count:.0f} effective samples are too few for a reliable error; {_LONGER}"
     return None
 
@@ -94,7 +95,7 @@ def short_chains(e: Evidence) -> str | None:
 def chains_disagree(e: Evidence) -> str | None:
     """Sound chains have R̂² − 1 = (2τ − 1)/n, for halves of n draws, with a scatter that falls with their number.
 
-    R̂ up to 1.01 always passes, and above 1.1 it never does; those are the limits in common use.
+    We allow six times that scatter. R̂ up to 1.01 always passes and above 1.1 never, as is the common use.
     """
     d = e.diagnostics
     explained = 4 * d.tau_int / e.shortest_chain * (1 + 6 / d.chains**0.5)
@@ -166,13 +167,16 @@ def _agrees(estimate: Estimate, truth: float) -> bool:
 
 Check = Callable[[Evidence], str | None]
 _OF_CHAINS: tuple[Check, ...] = (  # these need the slow observables' estimates
-    *(stood_still, too_few_samples, short_chains, chains_disagree, not_thermalized),
-    *(peaks_out_of_balance, identity_fails),
+    stood_still,
+    too_few_samples,
+    short_chains,
+    chains_disagree,
+    not_thermalized,
+    peaks_out_of_balance,
+    identity_fails,
 )
-CHECKS: tuple[Check, ...] = (
-    *(flawed_weights, nonfinite_proposals, no_estimate, *_OF_CHAINS),
-    *(misses_rare_fields, unlike_reference, not_stationary, barriers_unchecked, wells_did_not_meet),
-)
+_OF_BARRIERS = (misses_rare_fields, unlike_reference, not_stationary, barriers_unchecked, wells_did_not_meet)
+CHECKS: tuple[Check, ...] = (flawed_weights, nonfinite_proposals, no_estimate, *_OF_CHAINS, *_OF_BARRIERS)
 
 
 def problems(evidence: Evidence) -> list[str]:

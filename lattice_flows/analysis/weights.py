@@ -12,12 +12,14 @@ from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.table import mean_of
 
 _TAIL = 2**14  # weights kept for the tail's fit, which takes 3√N of them
-_FIRST = 2**16  # weights kept for the bridge, whose other side has no more
+_FIRST = 2**16  # weights kept for the bridge; their share of its error is then below 0.4%
 _HEAVY_TAIL = 0.7  # the index above which no practical number of draws gives a reliable mean (Vehtari et al.)
 _LARGE = 20  # times the mean; a weight below this does no harm, whatever the tail's shape
-_FAIR_ESS = 0.1
-MIN_EFFECTIVE = 100
-"""The fewest effective samples whose mean has a Gaussian error."""
+_FAIR_ESS = 0.1  # above this, a flow is good enough that more draws are the cheapest cure
+_FAR_ABOVE = 100  # times the mean; a sound flow gives a few thousand of the target's fields no such weight
+_LOG_Z_SLACK = 0.05  # since the audit's short chains understate their error
+MIN_EFFECTIVE_WEIGHTS = 100
+"""With fewer, even log ⟨w⟩ has no Gaussian error."""
 
 
 class Flaw(NamedTuple):
@@ -97,8 +99,8 @@ class ImportanceWeights:
         if self.heavy_tailed:
             largest = f"largest {self.maximum:.3g} times the mean"
             return Flaw(f"the weights have a heavy tail (index {self.tail_index:.2f}, {largest})")
-        if not self.count * self.ess >= MIN_EFFECTIVE:
-            text = f"the weights amount to fewer than {MIN_EFFECTIVE} effective samples"
+        if not self.count * self.ess >= MIN_EFFECTIVE_WEIGHTS:
+            text = f"the weights amount to fewer than {MIN_EFFECTIVE_WEIGHTS} effective samples"
             return Flaw(text, needs_only_more_draws=self.ess > _FAIR_ESS)
         return None
 
@@ -136,7 +138,7 @@ class TargetSide:
             log_z = Estimate(own.log_mean + float(np.log(ratio)), error, reason=theirs.reason)
             ess = float((1 if theirs.reason else ratio) / relative.mean())
         overlap = 0.0 if theirs.reason else min(ours.sum(), theirs.mean * found.size / (2 * theirs.tau_int))
-        return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, 100)).mean()), float(overlap))
+        return cls(min(ess, 1.0), log_z, float((relative > max(3 * own.maximum, _FAR_ABOVE)).mean()), float(overlap))
 
     def flaw(self, own: ImportanceWeights) -> Flaw | None:
         """Why the flow's own weights mislead, if they do. With so few fields, only a gross difference counts."""
@@ -150,6 +152,6 @@ class TargetSide:
                 f"the ESS is {own.ess:.1%} on the flow's proposals but {self.ess:.1%} on the reference chains' fields"
             )
         gap = self.log_z.mean - own.log_mean
-        if own.ess > 2 * _FAIR_ESS and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + 0.05:
+        if own.ess > 2 * _FAIR_ESS and abs(gap) > 5 * math.hypot(self.log_z.error, own.log_z.error) + _LOG_Z_SLACK:
             return Flaw(f"log Z differs by {gap:.2f} between the flow's proposals and the reference chains' fields")
         return None

@@ -9,11 +9,11 @@ from typing import Any
 from lattice_flows.config.hints import nearest
 from lattice_flows.config.presets import presets, pretrained
 from lattice_flows.config.settings import Configuration, Settings, lower_keys, validated
+from lattice_flows.storage.attributes import PATH_KEYS
 from lattice_flows.theory import Phi4
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
 
 ConfigSource = str | Path | Mapping[str, Any]
-PATH_KEYS = ("start_from", "ensemble")
 
 
 def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:

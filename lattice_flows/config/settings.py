@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from lattice_flows.bijections.families import FAMILY_NAMES
 from lattice_flows.config.hints import keys_meant, slip_for
-from lattice_flows.sampling.algorithms import ALGORITHMS, Algorithm
+from lattice_flows.sampling.algorithms import ALGORITHMS, DRAWS, Algorithm
 from lattice_flows.theory import Theory
 from lattice_flows.theory.phi4 import COUPLINGS
 
@@ -93,7 +93,7 @@ class TrainSettings(Section):
 
 class SampleSettings(Section):
     algorithm: Annotated[str, _one_of("auto", *ALGORITHMS)] = "auto"
-    draws: Annotated[Count, Field(ge=1, le=MAX_DRAWS)] = 100_000
+    draws: Annotated[Count, Field(ge=1, le=MAX_DRAWS)] = DRAWS
     chains: Annotated[Count, Field(ge=1, le=2**16)] | None = None
     batch: Annotated[Count, Field(ge=1, le=2**24)] | None = None
     thermalization: Annotated[Count, Field(ge=0, le=10**7)] | None = None

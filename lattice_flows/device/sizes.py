@@ -13,6 +13,8 @@ SITES_IN_A_PIECE = 64
 """The most sites that one network evaluates at once; with the batch, their activations stay in a CPU's cache."""
 SITES_IN_A_CALL = 2**21
 """What one device draws before the host gets a turn: about a tenth of a second on a CPU."""
+CPU_TRAINING_BATCH = 32
+"""An accelerator's larger batch takes no longer than this one on a CPU."""
 
 
 def _on_cpu() -> bool:
@@ -34,7 +36,7 @@ def sampling_batch(volume: int) -> int:
 def training_batch(volume: int) -> int:
     """Return the fields in one training step, over all devices. A small batch learns most from each field."""
     if _on_cpu():
-        return max(32 if volume <= 2048 else 16, 8 * jax.device_count())
+        return max(CPU_TRAINING_BATCH // (1 if volume <= 2048 else 2), 8 * jax.device_count())
     sites = min(2**20, device_memory() // 2048)  # allowing 2,048 bytes for each site
     return jax.device_count() * int(np.clip(sites // volume, 16, 1024))
 

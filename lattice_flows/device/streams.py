@@ -1,4 +1,4 @@
-"""Random streams that depend on the seed, the device and the place in a run, and on nothing else."""
+"""Random streams that follow from the seed, the device, and labels such as the place in a run."""
 
 from typing import Any, Literal, get_args
 

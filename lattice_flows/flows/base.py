@@ -38,7 +38,7 @@ class Flow(nnx.Module):
     """
 
     shape: Shape
-    plan: str  # the digest of its plan
+    plan_digest: str
     scale: Fixed
     zero_mode: ZeroMode | None
 
@@ -57,7 +57,7 @@ class Flow(nnx.Module):
         return self._log_prob(x) - self._log_scale()
 
     def stored(self) -> dict[str, nnx.Variable]:
-        """Return all that a model file holds of the flow, by the names and in the order of the page on files."""
+        """Return all that a file holds of the flow, by its names there. Checkpoints rely on the weights' order."""
         zero_mode = {"zero_mode": self.zero_mode.raw} if self.zero_mode else {}
         return {"scale": self.scale, **self._stored_layers(), **zero_mode}
 

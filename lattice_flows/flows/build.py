@@ -8,8 +8,9 @@ import numpy as np
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
+from lattice_flows.flows.halves import plan_halves
 from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.flows.plan import plan_halves, plan_tiers
+from lattice_flows.flows.plan import plan_tiers
 from lattice_flows.theory.gaussian import FreeField
 
 

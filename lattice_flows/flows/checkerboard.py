@@ -18,7 +18,8 @@ from lattice_flows.device.arrays import read_rows, site_sum
 from lattice_flows.flows import site
 from lattice_flows.flows.base import Flow, log_prior
 from lattice_flows.flows.conditioner import STENCIL_REACH, Conditioner, Sizes, Start
-from lattice_flows.flows.plan import Halves, digest
+from lattice_flows.flows.halves import Halves
+from lattice_flows.flows.plan import digest
 from lattice_flows.flows.spectrum import Spectrum
 from lattice_flows.flows.variables import fixed
 from lattice_flows.flows.zero_mode import ZeroMode
@@ -29,7 +30,7 @@ _ZERO_MODE_STACK = ("sinh", "sinh", "rational", "rational", "affine")  # it may 
 
 
 class Checkerboard(Flow):
-    """`halves` come from `plan.plan_halves`. `zero_mode` is that bijection's position, or None for none."""
+    """`halves` come from `halves.plan_halves`. `zero_mode` is that bijection's position, or None for none."""
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Checkerboard(Flow):
         rng: np.random.Generator,
     ) -> None:
         self.shape, self.symmetric, self.scale = free.shape, symmetric, fixed(np.sqrt(free.spectrum.mean()))
-        self.plan = digest([halves.sites, halves.stencil])
+        self.plan_digest = digest([halves.sites, halves.stencil])
         self.sites, self.row_of_site = fixed(halves.sites), fixed(halves.row_of_site)
         self.stencil, self.filled = fixed(halves.stencil), fixed(halves.filled)
         self.zero_mode = ZeroMode(zero_mode, _ZERO_MODE_STACK) if zero_mode else None
@@ -54,7 +55,7 @@ class Checkerboard(Flow):
         reach = 1 / np.maximum((halves.offsets**2).sum(1), 1)
         reach = np.tile(STENCIL_REACH * reach / np.linalg.norm(reach), (layers, 1))
         start = Start(linear=np.zeros_like(reach), spread=np.ones(layers), reach=reach)
-        sizes = Sizes(width, bottleneck=(width + 3) // 4, head=width)
+        sizes = Sizes(width, bottleneck=(width + 3) // 4, head=width)  # a quarter as wide, rounded up; by trial
         self.conditioner = Conditioner(start, sizes, stack, symmetric=symmetric, heads=layers, rng=rng)
 
     def _stored_layers(self) -> dict[str, nnx.Variable]:
@@ -78,20 +79,20 @@ class Checkerboard(Flow):
     def _couple(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:
         """Apply all coupling layers, or undo them; return the fields and the log-determinant."""
         weights = site.SiteWeights(self.conditioner.stencil_weights(), self.conditioner.head_weights())
-        colours = np.arange(len(weights.stencil.taps)) % 2  # that each layer moves
+        parities = np.arange(len(weights.stencil.taps)) % 2  # that each layer moves
 
         def layer(carry: tuple[Array, Array, Array], inputs: tuple[site.SiteWeights, Array]) -> tuple[tuple, None]:
-            (active, frozen, total), (own_weights, colour) = carry, inputs
-            seen = read_rows(jnp.pad(frozen, ((0, 1), (0, 0))), self.stencil[...][colour])
+            (active, frozen, total), (own_weights, parity) = carry, inputs
+            seen = read_rows(jnp.pad(frozen, ((0, 1), (0, 0))), self.stencil[...][parity])
             bijection = site.bijection(self.conditioner.stack, own_weights, seen.reshape(len(seen), -1))
             moved, log_slope = (bijection.inverse if inverse else bijection.forward)(active.ravel())
-            log_det = site_sum(jnp.where(self.filled[...][colour, :, None], log_slope.reshape(active.shape), 0))
+            log_det = site_sum(jnp.where(self.filled[...][parity, :, None], log_slope.reshape(active.shape), 0))
             return (frozen, moved.reshape(active.shape), total + log_det), None  # the two change places
 
-        first, last = (colours[-1], 0) if inverse else (0, colours[-1])
+        first, last = (parities[-1], 0) if inverse else (0, parities[-1])
         halves = read_rows(x, self.sites[...])
         start = halves[first], halves[1 - first], jnp.zeros_like(x[0], float)
         recomputed = jax.checkpoint(layer, prevent_cse=False)  # which is quicker than storing its features
-        (other, moved_last, log_det), _ = jax.lax.scan(recomputed, start, (weights, colours), reverse=inverse)
+        (other, moved_last, log_det), _ = jax.lax.scan(recomputed, start, (weights, parities), reverse=inverse)
         even, odd = (other, moved_last) if last else (moved_last, other)
         return read_rows(jnp.concatenate([even, odd]), self.row_of_site[...]), log_det

@@ -1,7 +1,7 @@
 """The weights of the site functions of one tier: how they start, and in which units they are learnt.
 
 An optimizer step moves every learnt number by about as much. So the matrices of `site` are learnt in units in which
-such a step does about as much to the density:
+such a step does about as much to the density. With the learnt numbers on the right, by their names in a file:
 
     row m of T    = linear + spread · unit · taps₀        `linear` and `spread` are the mean's weights and the width
     rows u of T   =                   unit · taps₁…       at the start; `unit` is small for a far neighbour, which
@@ -9,9 +9,9 @@ such a step does about as much to the density:
     E             =                   even
     A, B, C, D    =          2.5 · (head_odd, head_even, out_odd, out_even)
 
-At the start, taps₀, the first row of O, and the rows of C and D that feed the stack are zero. So a site is Gaussian,
-with mean `linear` · x and width `spread`. The other starting values only need to make the features differ, and to
-give them a size near 1, where t bends; within that, they were found by trial.
+At the start, taps₀ and the first rows of O and E are zero, and so are C and D but for one entry each. So h is the
+identity, and a site is Gaussian with mean `linear` · x and width `spread`. The random entries only need to make the
+features differ, at a size near 1 where t bends; their sizes were found by trial.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from flax import nnx
 
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.site import HeadWeights, StencilWeights
-from lattice_flows.flows.variables import fixed, parameter
+from lattice_flows.flows.variables import assign, fixed, parameter
 
 _HEAD_GAIN = 2.5  # a head learns from many sites at once, so an optimizer step may move it further
 _LEAST_REACH = 1e-3  # of the nearest neighbour's; no unit may vanish, since weights are divided by it
@@ -58,11 +58,11 @@ class Conditioner(nnx.Module):
         self.linear, self.spread = fixed(start.linear), fixed(start.spread)
         self.unit = fixed(np.pad(unit, self._room_for_bias, constant_values=1))
 
-        own = _starting_networks(start, sizes, rng)
-        own["taps"] = np.pad(own["taps"] / unit[:, None], ((0, 0), *self._room_for_bias))
-        shared = _starting_heads(heads, sizes, stack, rng)
-        self.own = nnx.Dict({name: parameter(matrix) for name, matrix in own.items()})
-        self.shared = nnx.Dict({name: parameter(matrix / _HEAD_GAIN) for name, matrix in shared.items()})
+        networks = _starting_networks(start, sizes, rng)
+        networks["taps"] = np.pad(networks["taps"] / unit[:, None], ((0, 0), *self._room_for_bias))
+        head = _starting_heads(heads, sizes, stack, rng)
+        self.networks = nnx.Dict({name: parameter(matrix) for name, matrix in networks.items()})
+        self.heads = nnx.Dict({name: parameter(matrix / _HEAD_GAIN) for name, matrix in head.items()})
 
     @property
     def _room_for_bias(self) -> tuple[tuple[int, int], ...]:
@@ -71,28 +71,44 @@ class Conditioner(nnx.Module):
 
     @property
     def width(self) -> int:
-        return self.own["taps"].shape[1] - 1
+        return self.networks["taps"].shape[1] - 1
 
     def stored(self) -> dict[str, nnx.Variable]:
         """Return the arrays by their names in a file."""
-        own = {name: self.own[name] for name in ("even", "odd", "taps") if name in self.own}
-        shared = {name: self.shared[name] for name in ("head_even", "head_odd", "out_even", "out_odd")}
-        return own | shared | {"linear": self.linear, "spread": self.spread, "unit": self.unit}
+        networks = {name: self.networks[name] for name in ("even", "odd", "taps") if name in self.networks}
+        heads = {name: self.heads[name] for name in ("head_even", "head_odd", "out_even", "out_odd")}
+        return networks | heads | {"linear": self.linear, "spread": self.spread, "unit": self.unit}
+
+    def adopt(self, other: Conditioner, network: np.ndarray, taps: np.ndarray) -> None:
+        """Take over another's head, and for each network of ours O, E and the spread of the given one of its own.
+
+        `taps` is the new T without its bias, as (network, row, neighbour). Its row m becomes the new start.
+        """
+        ours = {name: np.array(variable[...]) for name, variable in self.stored().items()}
+        theirs = {name: np.asarray(variable[...]) for name, variable in other.stored().items()}
+        ours |= {name: theirs[name] for name in HeadWeights._fields}
+        ours |= {name: theirs[name][network] for name in ("odd", "even", "spread") if name in theirs}
+        neighbours = taps.shape[2]
+        ours["linear"], ours["taps"] = taps[:, 0], np.zeros_like(ours["taps"])
+        ours["taps"][:, 1:, :neighbours] = taps[:, 1:] / ours["unit"][:, None, :neighbours]
+        if not self.symmetric and not other.symmetric:
+            ours["taps"][..., -1] = theirs["taps"][network, :, -1]  # the bias
+        assign(self.stored(), ours)
 
     def stencil_weights(self) -> StencilWeights:
         """Return T, O and E of every network."""
         spread = self.spread[...]
-        taps = self.own["taps"][...] * self.unit[...][:, None]
+        taps = self.networks["taps"][...] * self.unit[...][:, None]
         mean = taps[:, 0] * spread[:, None] + jnp.pad(self.linear[...], self._room_for_bias)
         taps = jnp.concatenate([mean[:, None], taps[:, 1:]], axis=1)
         if not self.width:
             return StencilWeights(taps, None, None, jnp.log(spread))
-        odd = self.own["odd"][...] * spread[:, None, None]
-        return StencilWeights(taps, odd, self.own["even"][...], jnp.log(spread))
+        odd = self.networks["odd"][...] * spread[:, None, None]
+        return StencilWeights(taps, odd, self.networks["even"][...], jnp.log(spread))
 
     def head_weights(self) -> HeadWeights:
         """Return A, B, C and D of every head."""
-        return HeadWeights(*(_HEAD_GAIN * self.shared[name][...] for name in HeadWeights._fields))
+        return HeadWeights(*(_HEAD_GAIN * self.heads[name][...] for name in HeadWeights._fields))
 
 
 def _starting_networks(start: Start, sizes: Sizes, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -116,7 +132,7 @@ def _starting_heads(heads: int, sizes: Sizes, stack: StackSpec, rng: np.random.G
     head_odd[..., 0] = np.geomspace(0.4, 2, hidden)  # the features bend at different sizes of the mean
     head_even = 0.5 * rng.normal(size=(heads, hidden, n_even + 1))
     out_odd = np.zeros((heads, stack.n_odd + 2, hidden + 1))
-    out_odd[:, -1, -1] = 1.5  # centre ≈ mean/spread, which puts the stack's middle at φ = 0, like the potential's
+    out_odd[:, -1, -1] = 1.5  # centre = 1.5 o₀, near mean/spread, so that h acts around φ = 0 as the potential does
     out_even = np.zeros((heads, stack.n_even + 1, hidden + n_even + 1))
     out_even[:, -1, hidden] = 1 if width else 0  # log scale = e₀, so that each network can set its own width
     return {"head_odd": head_odd, "head_even": head_even, "out_odd": out_odd, "out_even": out_even}

@@ -4,15 +4,16 @@ Level 0 is the lattice, and each further level keeps every other coordinate of t
 coarsest level is drawn first. On 8×8, these levels add the sites:
 
     3 · 1 · 2 · 1 ·      The sites marked · are the final step. All their neighbours are drawn by then,
-    · 0 · 0 · 0 · 0      and given those, they are independent of each other.
+    · 0 · 0 · 0 · 0      and if only those interact, they are independent of each other.
     1 · 1 · 1 · 1 ·
-    · 0 · 0 · 0 · 0      A level adds three sites to each cell of the coarser one. The cells' centres come
-    2 · 1 · 2 · 1 ·      first, being farthest from what is drawn, and then the two kinds of edge.
+    · 0 · 0 · 0 · 0      In 2D a level adds three sites to each cell of the coarser one. The centres come
+    2 · 1 · 2 · 1 ·      first, being farthest from what is drawn, and then the two kinds of edge. Level 0
+    · 0 · 0 · 0 · 0      leaves its edges to the final step.
+    1 · 1 · 1 · 1 ·
     · 0 · 0 · 0 · 0
-    1 · 1 · 1 · 1 ·      Sites that are drawn together cannot see each other. So each kind is split into
-    · 0 · 0 · 0 · 0      *steps* by a colouring of the cells, in which like colours lie far apart.
 
-A site's *stencil* is the nearest sites of earlier steps.
+Sites that are drawn together cannot see each other. So each kind is split into *steps* by a colouring of the cells, in
+which like colours lie far apart. A site's *stencil* is the nearest sites of earlier steps.
 """
 
 from typing import NamedTuple
@@ -99,9 +100,10 @@ def level_steps(level: Level, shape: Shape, drawn: np.ndarray, *, neighbours: in
     """
     cells, corner = (level.extent + 1) // 2, level.places % 2
     colour = colour_ranks(cells, separation)[site_index(level.places // 2, cells)]
-    # In any dimension, the corners with an even number of odd coordinates come first, and among them the farthest.
-    odd_coordinates = corner.sum(1)
-    order = np.stack([odd_coordinates % 2, -odd_coordinates, site_index(corner, [2] * len(shape)), colour], 1)
+    # In any dimension, the corners of a cell with an even number of odd coordinates come first, the farthest first.
+    distance2 = corner.sum(1)
+    is_edge, nearness, which_corner = distance2 % 2, -distance2, site_index(corner, [2] * len(shape))
+    order = np.stack([is_edge, nearness, which_corner, colour], 1)
     kinds, step_of_site = np.unique(order, axis=0, return_inverse=True)
     # One site in 2^d is drawn already. Twice the number that this calls for leaves room for uneven gaps.
     candidates = offsets_by_distance(level.extent)[: 2 * neighbours * 2 ** len(shape)]
@@ -121,23 +123,27 @@ def _nearest_drawn(
 
     The `candidates` are offsets within the level's grid. Of two that lie equally far, the earlier is taken.
     """
-    # Along one axis, a candidate depends on one coordinate of the place alone, so small tables serve all places.
-    near = np.zeros((len(places), len(candidates)), int)
-    distance2, offset_tables = np.zeros_like(near), []
-    for mu, (axis, side) in enumerate(zip(level.axes, shape, strict=True)):
-        used, row = np.unique(places[:, mu], return_inverse=True)
-        reached = axis[(used[:, None] + candidates[:, mu]) % len(axis)]
-        offset = shortest(reached - axis[used, None], [side])
-        near = near * side + reached[row]
-        distance2 += (offset**2)[row]
-        offset_tables.append((offset, row[:, None]))
+    along_axes = [_along_axis(level.axes[mu], side, places[:, mu], candidates[:, mu]) for mu, side in enumerate(shape)]
+    near = np.ravel_multi_index([reached for reached, _ in along_axes], shape)
+    distance2 = np.sum([offset**2 for _, offset in along_axes], axis=0)
+    chosen = _least_first(np.where(drawn[near], distance2, distance2.max() + 1))[:, :count]
 
-    distance2[~drawn[near]] = distance2.max() + 1
-    columns = np.arange(len(candidates))
-    chosen = np.sort(distance2 * len(columns) + columns, axis=1)[:, :count] % len(columns)  # a fast stable argsort
     stencil = np.take_along_axis(near, chosen, axis=1)
     present = drawn[stencil]
-    offsets = np.stack([table[row, chosen] * present for table, row in offset_tables], -1)
-    missing = count - chosen.shape[1]
+    offsets = np.stack([np.take_along_axis(offset, chosen, axis=1) * present for _, offset in along_axes], -1)
+    missing = count - chosen.shape[1]  # a small grid has too few candidates
     stencil = np.pad(np.where(present, stencil, ABSENT), ((0, 0), (0, missing)), constant_values=ABSENT)
     return stencil, np.pad(offsets, ((0, 0), (0, missing), (0, 0)))
+
+
+def _along_axis(kept: np.ndarray, side: int, places: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lattice's coordinate that each step reaches from each place, and the offset to it."""
+    distinct, row = np.unique(places, return_inverse=True)  # many places share a coordinate
+    reached = kept[(distinct[:, None] + steps) % len(kept)]
+    return reached[row], shortest(reached - kept[distinct, None], [side])[row]
+
+
+def _least_first(values: np.ndarray) -> np.ndarray:
+    """Return the stable argsort of each row of whole numbers. Sorting them with their column attached is far faster."""
+    columns = values.shape[1]
+    return np.sort(values * columns + np.arange(columns), axis=1) % columns

@@ -4,7 +4,9 @@
 
 The sign s = ±1 is drawn first, and the coarse tier sees it. So each of the mixture's two components can be one peak of
 a two-peaked theory, with no gap to stretch over. The zero-mode bijection acts on the coarse tier too, and every later
-site sees its result.
+site sees its result. It stands in one of two places:
+
+    noise z ──"latent"──▶ moved ──coarse tier, given s──▶ ──"field"──▶ coarse sites
 """
 
 from collections.abc import Sequence
@@ -23,8 +25,7 @@ from lattice_flows.flows.base import Flow, PathSample, log_prior
 from lattice_flows.flows.conditioner import Conditioner, Sizes
 from lattice_flows.flows.coupling import FIRST_ROW, SIGN_ROW, TierCoupling
 from lattice_flows.flows.free_start import free_start
-from lattice_flows.flows.masks import ABSENT
-from lattice_flows.flows.packing import check_partition, pack
+from lattice_flows.flows.packing import check_partition, pack, rows_of_sites
 from lattice_flows.flows.plan import Tier, digest_of_tiers
 from lattice_flows.flows.variables import fixed, parameter
 from lattice_flows.flows.zero_mode import ZeroMode
@@ -50,16 +51,17 @@ class Multiscale(Flow):
         rng: np.random.Generator,
     ) -> None:
         self.shape, self.symmetric, self.scale = free.shape, symmetric, fixed(free.rms)
-        self.plan = digest_of_tiers((tier.sites, tier.network, tier.stencil) for tier in tiers)
+        self.plan_digest = digest_of_tiers((tier.sites, tier.network, tier.stencil) for tier in tiers)
         self.geometries = nnx.List(fixed(tier.offsets) for tier in tiers)
         self.log_odds = fixed(np.zeros((1, 1))) if symmetric else parameter(np.full((1, 1), free.log_odds))
         self.zero_mode = ZeroMode(zero_mode, _ZERO_MODE_STACK) if zero_mode else None
 
         packed = [pack(tier) for tier in tiers]
         check_partition(packed, int(np.prod(free.shape)))
-        site_of_row = np.concatenate([rounds.sites.ravel() for rounds in packed])
-        real_rows = np.flatnonzero(site_of_row != ABSENT)
-        row_of_site = FIRST_ROW + real_rows[np.argsort(site_of_row[real_rows])]
+        # The zero mode sums over the coarse tier's rows. Its steps have one site each, so they need no padding.
+        assert packed[0].sites.size == len(tiers[0].sites)
+        rows, site_of_row = rows_of_sites(packed)
+        row_of_site = FIRST_ROW + rows
         self.row_of_site, self.site_of_row = fixed(row_of_site), fixed(np.maximum(site_of_row, 0))
 
         self.tiers, first_row = nnx.List[TierCoupling](), FIRST_ROW
@@ -99,6 +101,7 @@ class Multiscale(Flow):
 
     def _draw_coarse(self, z: Array, *, path: bool) -> tuple[Array, Array, Array]:
         """Turn the first row of noise into the sign, and the others into the coarse sites."""
+        # A normal number lies below Φ⁻¹(p) with probability p.
         threshold = 0 if self.symmetric else jax.scipy.special.ndtri(jax.nn.sigmoid(self.log_odds[0, 0]))
         sign, z = jnp.where(z[0] < threshold, 1, -1).astype(z.dtype), z[1:]
         moved, latent_log_det = self._move_zero_mode("latent", z)

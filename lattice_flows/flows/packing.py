@@ -7,7 +7,8 @@ With two pieces of three sites in a round, where a, b and c are networks:
                                     round 1   [b b b] [· · ·]        · is padding
     step 1:  c c c c c          ▶   round 2   [c c c] [c c ·]
 
-The packing suits the device. It decides which random number a site gets, but has no effect on the density.
+The packing is tuned on a CPU, in `device.sizes`. It decides which random number a site gets, but has no effect on
+the density.
 """
 
 from typing import NamedTuple
@@ -57,6 +58,13 @@ def _cheapest_cut(group_sizes: list[np.ndarray]) -> tuple[int, int]:
     cost = rounds * round_cost(pieces, size)
     row, column = np.unravel_index(cost.argmin(), cost.shape)
     return int(pieces[row, 0]), int(size[column])
+
+
+def rows_of_sites(tiers: list[Rounds]) -> tuple[np.ndarray, np.ndarray]:
+    """With the tiers' sites as rows in the order of drawing, return each site's row and each row's site or ABSENT."""
+    site_of_row = np.concatenate([tier.sites.ravel() for tier in tiers])
+    real_rows = np.flatnonzero(site_of_row != ABSENT)
+    return real_rows[np.argsort(site_of_row[real_rows])], site_of_row
 
 
 def check_partition(tiers: list[Rounds], volume: int) -> None:

@@ -8,7 +8,8 @@ Given its surroundings, a site's density is exp(−V(y)) times a smooth factor t
     o      = O (u t) + (m, 0, …)         odd in x
     e      = E (t − 0.7) + bias          even in x
 
-The *head*, which a whole tier shares, turns them into the parameters of a stack h of analytic bijections:
+u t and t are the sine and the cosine of arctan u: both bounded, one odd and one even. The final tier has no u, and so
+o = m and no e. The *head*, which a whole tier shares, turns o and e into a bijection:
 
     u′ = A o,    v′ = B e + bias,    t′ = 1/√(1 + u′² + v′²)
     (odd parameters of h, shift, centre) = C (u′ t′, o₀)
@@ -16,8 +17,12 @@ The *head*, which a whole tier shares, turns them into the parameters of a stack
 
     y = o₀ + spread · (shift + scale · (h(z + centre) − centre))
 
-So x → −x and z → −z give y → −y exactly, and the flow is as symmetric as the theory. Where the theory is not, T has a
-bias too. At every site of a mask together, this is a convolutional network: one convolution, then pointwise layers.
+h is a stack of analytic bijections, which gives the density its shape, and `centre` says where in the noise it acts.
+`spread` is the site's width at the start of training; `shift` and `scale` correct the mean and the width.
+
+Since the parities are kept apart, x → −x and z → −z give y → −y exactly, and so q(φ) = q(−φ). A flow that
+need not be symmetric has a bias in T too. At all sites of a mask together, this is a convolutional network: one
+convolution, then pointwise layers.
 """
 
 from typing import NamedTuple
@@ -109,7 +114,8 @@ def dense(matrix: Array, *blocks: Array) -> Array:
     ends = np.cumsum([0, *map(len, blocks)])[1:].tolist()
     *parts, bias = jnp.split(matrix, ends, axis=1)
     pairs = zip(parts, blocks, strict=True)
-    terms = [part * block if len(block) == 1 else matmul(part, block) for part, block in pairs]  # the first fuses
+    # A product with one row is elementwise, which XLA fuses with what follows.
+    terms = [part * block if len(block) == 1 else matmul(part, block) for part, block in pairs]
     terms += [bias] if bias.size else []
     return sum(terms[1:], terms[0])
 

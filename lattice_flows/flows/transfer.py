@@ -1,14 +1,15 @@
 """Starting a flow from one that was trained at other couplings or on another lattice.
 
 Near a critical point all levels look alike, so each tier learns from the old tier at the same place, counted from the
-finest. Tiers that the old lattice did not have learn from its coarsest:
+finest. Middle tiers that the old lattice did not have learn from its coarsest middle one. From 32² to 64²:
 
-    old   coarse           level 1   level 0   final
-            │          ┌──────┤         │        │
-    new   coarse   level 2 level 1   level 0   final
+    old   coarse     level 2       level 1   level 0   final
+            │           │             │         │        │
+    new   coarse   levels 3 and 2  level 1   level 0   final
 
-Within a tier, each network takes the weights of the old network whose stencil is most like its own, in units of the
-stencils' own spacing. Each tap goes to the neighbour at the same offset. The head is copied.
+A tier whose width differs from its teacher's starts afresh. In the others, each network takes the weights of the old
+network whose stencil is most like its own, in units of the stencils' own spacing. Each tap goes to the neighbour at the
+same offset, and those of neighbours that are gone are shared among the rest. The head is copied.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,6 @@ from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.flows.variables import assign
 
 _SPACING_PENALTY = 1e-3  # for each factor of 2; it only decides between stencils that are otherwise equally alike
 
@@ -30,6 +30,7 @@ class Match(NamedTuple):
 
     network: np.ndarray  # (new network,): the old one
     column: np.ndarray  # (new network, neighbour): the same neighbour in the old one's stencil, or ABSENT
+    present: np.ndarray  # (new network, neighbour): whether the new stencil has a site there
 
 
 def transfer(old: Flow, new: Flow, *, scale: float) -> None:
@@ -60,21 +61,23 @@ def _transfer_tier(old: Multiscale, teacher: int, new: Multiscale, pupil: int) -
     source, target = old.tiers[teacher].conditioner, new.tiers[pupil].conditioner
     old_offsets, new_offsets = np.asarray(old.geometries[teacher][...]), np.asarray(new.geometries[pupil][...])
     if source.width != target.width:
-        return  # a level of another width, which the smaller lattice did not have, starts afresh
+        return
     if not target.width or np.array_equal(old_offsets, new_offsets):
         _copy(source, target, _in_order(source, target))
         return
-    network, column = match_stencils(old_offsets, new_offsets)
+    network, column, present = match_stencils(old_offsets, new_offsets)
     if new.tiers[pupil].signed:  # the sign is the first column of both
         column = np.pad(np.where(column == ABSENT, ABSENT, column + 1), ((0, 0), (1, 0)))
-    _copy(source, target, Match(network, column))
+        present = np.pad(present, ((0, 0), (1, 0)), constant_values=True)
+    _copy(source, target, Match(network, column, present))
 
 
 def _in_order(old: Conditioner, new: Conditioner) -> Match:
     """Match the first with the first, the second with the second, and so on."""
     (networks, neighbours), (old_networks, old_neighbours) = new.linear.shape, old.linear.shape
-    column = np.where(np.arange(neighbours) < old_neighbours, np.arange(neighbours), ABSENT)
-    return Match(np.minimum(np.arange(networks), old_networks - 1), np.tile(column, (networks, 1)))
+    same_place = np.where(np.arange(neighbours) < old_neighbours, np.arange(neighbours), ABSENT)
+    column = np.tile(same_place, (networks, 1))
+    return Match(np.minimum(np.arange(networks), old_networks - 1), column, column != ABSENT)
 
 
 def match_stencils(old: np.ndarray, new: np.ndarray) -> Match:
@@ -84,10 +87,7 @@ def match_stencils(old: np.ndarray, new: np.ndarray) -> Match:
     alike, the smaller the angle between those vectors.
     """
     (old_reduced, old_spacing), (new_reduced, new_spacing) = _in_own_spacing(old), _in_own_spacing(new)
-    both = np.concatenate([offsets.reshape(-1, offsets.shape[-1]) for offsets in (old_reduced, new_reduced)])
-    offsets, labels = np.unique(both, axis=0, return_inverse=True)
-    old_labels, new_labels = np.split(labels, [old[..., 0].size])
-    old_labels, new_labels = old_labels.reshape(old.shape[:2]), new_labels.reshape(new.shape[:2])
+    offsets, old_labels, new_labels = _labelled(old_reduced, new_reduced)
     entries = offsets.any(1) / np.maximum((offsets**2).sum(1), 1)  # an absent neighbour has the offset 0
 
     def unit_vectors(labels: np.ndarray) -> np.ndarray:
@@ -98,8 +98,16 @@ def match_stencils(old: np.ndarray, new: np.ndarray) -> Match:
 
     cosines = unit_vectors(new_labels) @ unit_vectors(old_labels).T
     network = (cosines - _SPACING_PENALTY * abs(np.log2(new_spacing[:, None] / old_spacing))).argmax(1)
-    same_offset = (new_labels[:, :, None] == old_labels[network][:, None]) & new.any(-1, keepdims=True)
-    return Match(network, np.where(same_offset.any(-1), same_offset.argmax(-1), ABSENT))
+    present = new.any(-1)
+    same_offset = (new_labels[:, :, None] == old_labels[network][:, None]) & present[..., None]
+    return Match(network, np.where(same_offset.any(-1), same_offset.argmax(-1), ABSENT), present)
+
+
+def _labelled(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return all distinct offsets, and the place in that list of each neighbour of the old and the new geometries."""
+    old_rows, new_rows = (offsets.reshape(-1, offsets.shape[-1]) for offsets in (old, new))
+    distinct, labels = np.unique(np.concatenate([old_rows, new_rows]), axis=0, return_inverse=True)
+    return distinct, labels[: len(old_rows)].reshape(old.shape[:2]), labels[len(old_rows) :].reshape(new.shape[:2])
 
 
 def _in_own_spacing(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -109,28 +117,11 @@ def _in_own_spacing(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _copy(old: Conditioner, new: Conditioner, match: Match) -> None:
-    """Give the new networks the old ones' matrices T, O and E, and the new head the old one's."""
-    theirs, ours = ({name: np.array(array[...]) for name, array in each.stored().items()} for each in (old, new))
-    neighbours = match.column.shape[1]
-    unit = ours["unit"][:, :neighbours]
-    taps = _moved_taps(old, match, is_present=unit > ours["unit"].min())  # an absent neighbour has the least unit
-
-    ours |= {name: theirs[name] for name in old.shared}
-    ours |= {name: theirs[name][match.network] for name in ("odd", "even", "spread") if name in theirs}
-    ours["linear"], ours["taps"] = taps[:, 0], np.zeros_like(ours["taps"])  # the learnt mean is the new start
-    ours["taps"][:, 1:, :neighbours] = taps[:, 1:] / unit[:, None]
-    if not old.symmetric and not new.symmetric:
-        ours["taps"][..., -1] = theirs["taps"][match.network, :, -1]  # the bias
-    assign(new.stored(), ours)
-
-
-def _moved_taps(old: Conditioner, match: Match, is_present: np.ndarray) -> np.ndarray:
-    """Return T on the new stencils, without its bias."""
-    learnt = np.asarray(old.stencil_weights().taps)[match.network, :, : old.linear.shape[1]]
+    """Lay the old matrices T out on the new stencils, and give the new conditioner those and all else."""
+    learnt = np.asarray(old.stencil_weights().taps)[match.network, :, : old.linear.shape[1]]  # without the bias
     is_matched = match.column != ABSENT
     taps = np.take_along_axis(learnt, np.maximum(match.column, 0)[:, None], axis=2) * is_matched[:, None]
-    # A stencil that has lost some neighbours must still answer a uniform field as it did, so the rest share their taps.
+    # A stencil that has lost some neighbours must still answer a uniform field as it did.
     lost = learnt.sum(2, keepdims=True) - taps.sum(2, keepdims=True)
-    heirs = is_present | is_matched
-    shares = heirs / np.maximum(heirs.sum(1, keepdims=True), 1)
-    return (taps + lost * shares[:, None]).astype(taps.dtype)
+    shares = match.present / np.maximum(match.present.sum(1, keepdims=True), 1)
+    new.adopt(old, match.network, (taps + lost * shares[:, None]).astype(taps.dtype))

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+DRAWS = 100_000
+"""By default, which gives errors of a few parts in a thousand."""
 CHAINS = 32
 """The usual number: enough to compare with each other, and to start several times from every well."""
 _SHORTEST_CHAIN = 64  # draws; a short run has fewer chains, so that each shows some autocorrelation
-_LONG_CHAIN = 3125  # draws, which each of the usual chains makes in a default run
+_LONG_CHAIN = DRAWS // CHAINS  # as in a default run
 
 
 class Algorithm(NamedTuple):
@@ -21,7 +23,8 @@ class Algorithm(NamedTuple):
         """Return the draws to discard from each chain."""
         if self.uses_reference_moves:
             return 400  # HMC tunes itself in the first 300
-        # A chain waits about 1/ESS draws for each move, and this allows two dozen of those.
+        # A chain waits about 1/ESS draws for each move, and this allows two dozen of those. Beyond 2,000 draws it would
+        # not be trusted in any case, and a few dozen cost nothing.
         return int(np.clip(24 / max(ess, 1e-3), 32, 2000))
 
 
@@ -46,8 +49,11 @@ class AuditSize(NamedTuple):
 
     @classmethod
     def of(cls, volume: int) -> AuditSize:
-        """The audit generates about two million sites, which takes seconds. Above 64² it has half the chains."""
+        """The audit keeps about two million sites, and at least 16 draws a chain. Above 64² it has half the chains.
+
+        160 draws thermalize the reference moves up to 64². At a critical point clusters slow down as about L^0.4.
+        """
         times_64_squared = max(volume / 64**2, 1)
         chains = CHAINS if times_64_squared == 1 else CHAINS // 2
         draws = int(np.clip(2**21 // (chains * volume), 16, 128))
-        return cls(chains, draws, round(160 * times_64_squared**0.2))  # clusters slow down little at a critical point
+        return cls(chains, draws, round(160 * times_64_squared**0.2))

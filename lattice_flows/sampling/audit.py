@@ -74,12 +74,14 @@ def run_audit(
             excursions = {}
             if number % _EXCURSION_STRIDE == 0:
                 tuning = sampler.on_host(block.state.moves[HybridMonteCarlo.name])
-                scout = scout or Scout(theory, landscape.terrain, tuning, key)
+                scout = scout or Scout(theory, landscape.barriers, tuning, key)
                 for kind, (moved, log_share) in scout.excursions(phi, number).items():
-                    (observables, power), log_weight, *_ = weigh(number, moved.astype(np.float32))
-                    excursions[kind] = Excursions(observables, log_weight, log_share, power)
-            (observables, _), target_log_weight, log_weight, _ = weigh(number, phi)
-            _append(so_far, Audit(log_weight, target_log_weight, observables, excursions, _slice_moments(phi)))
+                    far = weigh(number, moved.astype(np.float32))
+                    observables, power = far.measurement
+                    excursions[kind] = Excursions(observables, far.target_log_weight, log_share, power)
+            own = weigh(number, phi)
+            observables, moments = own.measurement.observables, _slice_moments(phi)
+            _append(so_far, Audit(own.log_weight, own.target_log_weight, observables, excursions, moments))
         pause(partial(checkpoint, block))
 
     found = Audit.from_paths(so_far)
@@ -111,12 +113,12 @@ def _weigh(objects: tuple[Target, Instruments], key: PRNGKeyArray, given: Phi) -
     target, instruments = objects
     if target.flow is None:
         nothing = jnp.full(len(given), jnp.nan)
-        return _Weighed(instruments.measure(given), nothing, nothing, nothing)
+        return _Weighed(instruments.read(given), nothing, nothing, nothing)
     proposed, log_q = target.flow.sample(key, len(given))
     both = jnp.concatenate([proposed.astype(given.dtype), given])  # so that the inverse is compiled once
     log_prob_of_proposed, log_prob_of_given = target.flow.log_prob(both).reshape(2, -1)
     return _Weighed(
-        instruments.measure(given),
+        instruments.read(given),
         log_weight_of_given(target, given, log_prob_of_given),
         log_weight_of_proposed(target, proposed, log_q),
         log_prob_of_proposed - log_q,

@@ -1,8 +1,8 @@
 """Many draws of one algorithm as a single compiled call, with the chains split over the devices.
 
-    a call  =  some batches;    a batch  =  one step of each move in the schedule, and its record
+    a call  =  some sweeps;    a sweep  =  one step of each move in the schedule, and its record
 
-A batch of the flow alone makes many draws, and any other makes one.
+A sweep of the flow alone makes many draws, and any other makes one.
 """
 
 from functools import partial
@@ -32,8 +32,8 @@ class Program(NamedTuple):
     algorithm: Algorithm
     mesh: Mesh
     chains: int  # that count; any further ones only fill the last devices
-    draws: int  # of each chain in a batch; a power of two
-    batches: int  # in a call
+    draws: int  # of each chain in a sweep; a power of two
+    sweeps: int  # in a call
     stride: int  # draws between the fields that a call returns; it divides `draws` and SPECTRUM_STRIDE
 
 
@@ -59,8 +59,8 @@ def run_block(
 ) -> tuple[ChainState, Draws]:
     """Make the draws first ≤ n < stop, where span = (first, stop, thermalization); draw 0 follows the warm-up.
 
-    `problem` holds the target and the instruments. The series begin at the start of the batch that holds `first`. A
-    batch's random numbers depend on its position alone, and draws outside the span change nothing, so any cut of a
+    `problem` holds the target and the instruments. The series begin at the start of the sweep that holds `first`. A
+    sweep's random numbers depend on its position alone, and draws outside the span change nothing, so any cut of a
     run into calls gives the same run.
     """
     on_devices = jax.shard_map(
@@ -77,10 +77,10 @@ def _on_one_device(
     program: Program, problem: Packed, raw_key: Array, state: ChainState, span: Array
 ) -> tuple[ChainState, Draws]:
     (target, instruments), (first, stop, thermalization) = problem.unpack(), span
-    first_batch, stop_batch = first // program.draws, -(-stop // program.draws)
+    first_sweep, stop_sweep = first // program.draws, -(-stop // program.draws)
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
-    def batch(state: ChainState, index: Array) -> tuple[ChainState, Draws]:
+    def sweep(state: ChainState, index: Array) -> tuple[ChainState, Draws]:
         numbers = index * program.draws + jnp.arange(program.draws)
         active = (first <= numbers) & (numbers < stop)
         turn = Turn(active, live_chains(len(state.phi), program.chains), _tuning_rate(index, thermalization))
@@ -95,21 +95,21 @@ def _on_one_device(
         sums = state.sums.plus(held.slice_power, draws.phi, numbers, counted=active & (numbers >= 0))
         return ChainState(phi, moves, jax.tree.map(lambda series: series[-1], held), sums), draws
 
-    def add_batch(k: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
+    def add_sweep(k: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
         state, so_far = carry
-        state, draws = batch(state, first_batch + k)
+        state, draws = sweep(state, first_sweep + k)
         return state, jax.tree.map(lambda series, part: series.at[k].set(part), so_far, draws)
 
-    _, like = batch.eval_shape(state, first_batch)
-    empty = jax.tree.map(lambda part: jnp.zeros((program.batches, *part.shape), part.dtype), like)
-    state, draws = jax.lax.fori_loop(0, stop_batch - first_batch, add_batch, (state, empty))
+    _, like = sweep.eval_shape(state, first_sweep)
+    empty = jax.tree.map(lambda part: jnp.zeros((program.sweeps, *part.shape), part.dtype), like)
+    state, draws = jax.lax.fori_loop(0, stop_sweep - first_sweep, add_sweep, (state, empty))
     return state, jax.tree.map(lambda series: series.reshape(-1, *series.shape[2:]), draws)
 
 
 def _make_moves(
     moves: tuple[Move, ...], key: PRNGKeyArray, state: ChainState, target: Target, turn: Turn
 ) -> tuple[Phi, dict[str, Any], dict[str, Any]]:
-    """Step each move in turn, and then adapt it. Return the fields, and each move's state and record."""
+    """Step all moves, then adapt each on the final fields. Return the fields, and each move's state and record."""
     keys = jax.random.split(key, len(moves)) if len(moves) > 1 else [key]
     phi, states, infos = state.phi, {}, {}
     for move, own_key in zip(moves, keys, strict=True):

@@ -23,8 +23,9 @@ from lattice_flows.device.arrays import batch_first, batch_last
 from lattice_flows.device.compiling import on_chains
 from lattice_flows.device.trees import Packed
 from lattice_flows.sampling.moves.hmc import Tuning, trajectory
+from lattice_flows.sampling.results import SITE, SLAB
 from lattice_flows.theory import Action, Theory
-from lattice_flows.theory.landscape import Terrain
+from lattice_flows.theory.landscape import Barriers
 from lattice_flows.theory.lattice import longest_axes
 
 Fields = Float[np.ndarray, "chain *lattice"]
@@ -37,16 +38,16 @@ _STAGES = 64  # of raising two walls; this gets their probability within a facto
 class Scout:
     """Makes excursions for one theory. `tuning` is that of the chains whose fields it is given."""
 
-    def __init__(self, theory: Theory, terrain: Terrain, tuning: Tuning, key: np.ndarray) -> None:
+    def __init__(self, theory: Theory, barriers: Barriers, tuning: Tuning, key: np.ndarray) -> None:
         self._action, self._problem = theory.host_action(), Packed.of(theory.action_pytree())
-        self._terrain, self._tuning, self._key, self._axes = terrain, tuning, key, longest_axes(theory.shape)
+        self._terrain, self._tuning, self._key, self._axes = barriers, tuning, key, longest_axes(theory.shape)
 
     def excursions(self, phi: Fields, number: int) -> dict[str, Moved]:
         """Return one excursion of each kind from each field. The random numbers depend on `number` alone."""
         rng, phi = np.random.default_rng([*self._key, number]), phi.astype(float)
         with np.errstate(all="ignore"):
-            found = {"site": self._site(rng, phi), "sign": (-phi, self._uphill(phi, -phi))}
-            found["slab"] = self._slab(rng, phi, number)
+            found = {SITE: self._site(rng, phi), "sign": (-phi, self._uphill(phi, -phi))}
+            found[SLAB] = self._slab(rng, phi, number)
             if (wells := self._terrain.wells) is not None:
                 for goal in range(len(wells.means)):
                     steps = goal - wells.nearest(phi)
@@ -87,7 +88,7 @@ class Scout:
         before = above(phi)
         ordered = (before == before[:, :1]).all(1)
         if side == 1 or ordered.mean() < _MOSTLY_KINKED:
-            return phi, np.zeros(len(phi))
+            return phi, np.zeros(len(phi))  # shares of 1, for which the audit drops the sector as not rare
         first, width = rng.integers(side, size=(len(phi), 1)), 1 + rng.integers(side // 2, size=(len(phi), 1))
         inside = (np.arange(side) - first) % side < width
         slab = np.expand_dims(inside, across)

@@ -48,7 +48,7 @@ class Instruments(NamedTuple):
     def names(self) -> set[str]:
         return {entry.name for entry in self.standard} | set(self.own)
 
-    def measure(self, phi: Phi) -> Measurement:
+    def read(self, phi: Phi) -> Measurement:
         exact = phi.astype(float)
         action, virial = jax.jvp(self.action, (exact,), (exact,))
         values = {entry.name: entry.of_fields(FieldBatch(phi, action, virial)) for entry in self.standard}
@@ -97,7 +97,7 @@ def record_proposals(
     instruments: Instruments, proposals: Proposals, before: Measurement, stride: int
 ) -> tuple[Draws, Measurement]:
     """Record a step of the flow alone, with every `stride`-th field. A rejection repeats the measurement before it."""
-    proposed = instruments.measure(proposals.phi)
+    proposed = instruments.read(proposals.phi)
     held = jax.tree.map(proposals.held, proposed, before)
     draws = Draws(
         held.observables,
@@ -114,11 +114,11 @@ def record_trajectory(
 ) -> tuple[Draws, Measurement]:
     """Record one draw that began with the reference moves, and ended on the fields `phi`."""
     as_one_draw = partial(jax.tree.map, lambda array: array[None])
-    held, accepted = as_one_draw(instruments.measure(phi)), as_one_draw(trajectory.accepted)
+    held, accepted = as_one_draw(instruments.read(phi)), as_one_draw(trajectory.accepted)
     draws = Draws(held.observables, {}, jnp.full(accepted.shape, jnp.nan), accepted, accepted, phi=as_one_draw(phi))
     if proposals is not None:
         draws = draws._replace(
-            proposals=_of_proposals(instruments, instruments.measure(proposals.phi), proposals),
+            proposals=_of_proposals(instruments, instruments.read(proposals.phi), proposals),
             log_weight=proposals.log_weight,
             accepted=proposals.accepted,
             target_log_weight=as_one_draw(proposals.start_log_weight),

@@ -7,6 +7,9 @@ import numpy as np
 
 from lattice_flows.records import below
 
+SITE, SLAB = "site", "slab"
+"""The kinds of excursion that turn over a part of the field. All others move the whole of it."""
+
 
 class Draws(NamedTuple):
     """Series that begin with (chain, draw), or inside compiled code with (draw, chain). None where there is none."""

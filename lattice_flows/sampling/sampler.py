@@ -57,15 +57,15 @@ class Sampler:
         thin: int,
     ) -> None:
         self._key, self._chains, self._thermalization, self._thin = key, chains, thermalization, thin
-        target = Target(theory.action_pytree(), landscape and landscape.terrain, flow if algorithm.uses_flow else None)
+        target = Target(theory.action_pytree(), landscape and landscape.barriers, flow if algorithm.uses_flow else None)
         self._problem = Packed.of((target, instruments))
         self._start = _starting_state(theory, algorithm, instruments, landscape, np.random.default_rng(key), chains)
         state, share = self.start(), per_device(chains)
 
         def program(draws: int) -> Program:
             most = _OTHER_DRAWS_IN_A_CALL if algorithm.uses_reference_moves else _FLOW_DRAWS_IN_A_CALL
-            batches = max(min(SITES_IN_A_CALL // (share * theory.volume), most) // draws, 1)
-            return Program(algorithm, all_devices(), chains, draws, batches, math.gcd(thin, draws, SPECTRUM_STRIDE))
+            sweeps = max(min(SITES_IN_A_CALL // (share * theory.volume), most) // draws, 1)
+            return Program(algorithm, all_devices(), chains, draws, sweeps, math.gcd(thin, draws, SPECTRUM_STRIDE))
 
         def lower(draws: int) -> jax.stages.Lowered:
             return run_block.lower(program(draws), self._problem, key, state, np.zeros(3, int))
@@ -94,9 +94,9 @@ class Sampler:
 
     def blocks(self, state: ChainState, first: int, stop: int) -> Iterator[Block]:
         """Make the draws first ≤ n < stop. A new run begins at −thermalization."""
-        in_batch, waiting = self._program.draws, None
+        in_sweep, waiting = self._program.draws, None
         while first < stop:
-            end_of_call = (first // in_batch + self._program.batches) * in_batch
+            end_of_call = (first // in_sweep + self._program.sweeps) * in_sweep
             end = min(end_of_call, stop if first >= 0 else 0)
             with precise():
                 state, draws = self._run(self._problem, self._key, state, np.array([first, end, self._thermalization]))
@@ -137,7 +137,7 @@ def _starting_state(
     phi: Any = landscape.starting_fields(rng, chains) if landscape else np.zeros((chains, *theory.field_shape))
     phi = phi.astype(np.float32)
     with precise():
-        like = jax.eval_shape(instruments.measure, phi)
+        like = jax.eval_shape(instruments.read, phi)
     unmeasured = jax.tree.map(lambda array: np.full(array.shape, np.inf), like)
     moves = {move.name: move.init(landscape.free if landscape else None, chains) for move in schedule(algorithm)}
     return ChainState(phi, moves, unmeasured, Sums.zeros(chains, theory.shape))

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from lattice_flows.records import ByName
 from lattice_flows.theory import Phi4, StoredAction, Symmetry, Theory
+from lattice_flows.theory.phi4 import COUPLINGS
 
 FORMAT_VERSION = 2
-_FILE_NAMES = ("start_from", "ensemble", "file")
-"""The keys, in a configuration or in a merged file's sources, that name another file."""
+PATH_KEYS = ("start_from", "ensemble")
+"""The keys of [train] that name another file."""
+_FILE_NAMES = (*PATH_KEYS, "file")  # the last is in a merged file's sources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,20 +22,18 @@ class Attributes(ByName):
 
     theory: dict[str, Any]
     action: str
-    symmetric: bool
+    symmetric: bool  # whether the action is even; the flow has a setting of this name in `config`
     homogeneous: bool | None = None
     isotropic: bool | None = None
     config: dict[str, Any]
     versions: dict[str, str]
     devices: dict[str, Any]
     training_seconds: float
+    format: str | None = None  # "lattice_flows" and the kind, once it has been stored
     format_version: int = FORMAT_VERSION  # that the file had when it was read
 
     def stored_theory(self) -> Theory:
-        if "name" not in self.theory:
-            return Phi4(**self.theory)
-        symmetry = Symmetry(self.symmetric, self.homogeneous, self.isotropic)
-        return StoredAction(self.theory["shape"], self.theory["name"], symmetry)
+        return theory_of(self.theory, Symmetry(self.symmetric, self.homogeneous, self.isotropic))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,20 @@ class EnsembleAttributes(Attributes):
     created: str | None = None
     analysis: dict[str, Any] | None = None
     lag_draws: int | None = None
+
+    @property
+    def problems(self) -> list[str]:
+        """Those of the stored verdict."""
+        return self.analysis["diagnostics"]["problems"] if self.analysis else []
+
+
+def theory_of(values: dict[str, Any], symmetry: Symmetry) -> Theory:
+    """Undo `Theory.to_dict`. The symmetry is needed only for a custom action."""
+    if "name" in values:
+        return StoredAction(values["shape"], values["name"], symmetry)
+    if unknown := values.keys() - {"shape", *COUPLINGS}:
+        raise ValueError(f"the file has theory.{unknown.pop()}, which is unknown here; upgrade lattice_flows")
+    return Phi4(**values)
 
 
 def without_folders(value: Any) -> Any:

@@ -71,11 +71,24 @@ class Ensemble(Reader[EnsembleAttributes]):
         """Return the paths of a group's series, by name."""
         return {name: f"{group}/{name}" for name in below(group, self.shapes) if is_series(f"{group}/{name}")}
 
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        """That of the kept fields, (chain, kept_draw, *lattice)."""
+        self._require_fields()
+        return self.shapes[FIELDS]
+
     def fields(self, index: object = ()) -> np.ndarray:
         """Return the kept fields as (chain, kept_draw, *lattice), or the part that `index` selects."""
+        self._require_fields()
+        return self.read(FIELDS, index)
+
+    def are_kept(self, fields: np.ndarray) -> np.ndarray:
+        """Return which of some fields that were read are real. A merged file pads its shorter chains with NaN."""
+        return np.isfinite(fields).all(tuple(range(-len(self.theory.field_shape), 0)))
+
+    def _require_fields(self) -> None:
         if FIELDS not in self.shapes:
             raise ValueError(f"{self.name} holds no fields; sample with fields = true")
-        return self.read(FIELDS, index)
 
     def slabs(self, path: str) -> Iterator[np.ndarray]:
         """Yield a (chain, draw) series in consecutive stretches of bounded size."""
@@ -84,13 +97,13 @@ class Ensemble(Reader[EnsembleAttributes]):
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a copy of the whole file."""
         with atomic(path, overwrite=overwrite) as copy:
-            copy.writelines(self._file.stream.pieces())
+            copy.writelines(self._file.stream.content())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A file that still has its name is opened again, and any other is sent whole."""
         if path := self._file.stream.path():
             return _reopened, (path, self.attrs)
-        return _rebuilt, (list(self._file.stream.pieces()), self.name)
+        return _rebuilt, (list(self._file.stream.content()), self.name)
 
     def __repr__(self) -> str:
         size = shape_text(self.shape)
@@ -105,6 +118,9 @@ class _StoredObservables(Mapping[str, np.ndarray]):
         """One that was renamed is still found by the name that its user gave it."""
         renamed = name not in self._paths and OWN_PREFIX + name in self._paths
         return self._ensemble.read(self._paths[OWN_PREFIX + name if renamed else name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths  # without reading the series
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)
@@ -163,8 +179,7 @@ def _so_far(parts: list[Path]) -> Ensemble:
     with ExitStack() as on_failure:
         stream = on_failure.enter_context(tempfile.TemporaryFile())
         with hdf5.create(stream) as file:
-            join(file, parts, fields=False)
-            hdf5.write_arrays(file, by_path(audit, AUDIT))
+            join(file, parts, beside=by_path(audit, AUDIT), fields=False)
             write_attributes(file, attrs)
         on_failure.pop_all()
     return Ensemble(stream)

@@ -1,7 +1,7 @@
 """Copying ensembles into one file: the pieces of a run end to end, or the chains of several runs side by side."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,8 @@ def _opened(piece: Piece) -> AbstractContextManager[Any]:
     return Reader(piece, EnsembleAttributes) if isinstance(piece, Path) else nullcontext(piece)
 
 
-def join(file: h5py.File, parts: Sequence[Piece], *, fields: bool = True) -> None:
-    """Copy the series of consecutive pieces of one run into the file, and the chains' state after the last."""
+def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], fields: bool = True) -> None:
+    """Copy the series of consecutive pieces of one run into the file, their last state, and any arrays `beside`."""
     lengths, copied = Counter[str](), Counter[str]()
     for part in parts:  # one at a time, since a long run has more segments than a process may open
         with _opened(part) as source:
@@ -51,6 +51,7 @@ def join(file: h5py.File, parts: Sequence[Piece], *, fields: bool = True) -> Non
                 copied[path] += draws
     with _opened(parts[-1]) as last:
         write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
+    write_arrays(file, beside)
     _label_axes(file)
 
 

@@ -17,10 +17,10 @@ import numpy as np
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.plan import digest, digest_of_tiers
 from lattice_flows.records import below
-from lattice_flows.storage.attributes import Attributes, EnsembleAttributes, ModelAttributes
+from lattice_flows.storage.attributes import Attributes, EnsembleAttributes, ModelAttributes, theory_of
 from lattice_flows.storage.hdf5 import CheckedFile
 from lattice_flows.storage.layout import OWN_PREFIX, reserved_names
-from lattice_flows.theory import Phi4, StoredAction, Symmetry
+from lattice_flows.theory import Symmetry
 
 _FORMAT_1_PATHS = {
     r"weights/scale": "constants/scale",
@@ -62,12 +62,9 @@ def _from_format_1(
     attrs: dict[str, Any], stored: list[str], weights: dict[str, np.ndarray], kind: type[Attributes]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     paths = {new: old for old in stored if (new := _path_today(old))}
-    is_custom = "name" in attrs["theory"]
-    if not is_custom:  # of a custom action, these were not tried
-        attrs = attrs | {"homogeneous": True, "isotropic": True}
+    theory = theory_of(attrs["theory"], Symmetry(attrs["symmetric"], homogeneous=None, isotropic=None))
+    attrs = attrs | {"homogeneous": theory.symmetry.homogeneous, "isotropic": theory.symmetry.isotropic}
     if kind is EnsembleAttributes:
-        shape, symmetry = attrs["theory"]["shape"], Symmetry(attrs["symmetric"], None, None)
-        theory = StoredAction(shape, attrs["theory"]["name"], symmetry) if is_custom else Phi4(**attrs["theory"])
         for name in below("observables", paths).keys() & reserved_names(theory) - _FORMAT_1_SERIES - {"chain", "draw"}:
             paths[f"observables/{OWN_PREFIX}{name}"] = paths.pop(f"observables/{name}")
         return attrs | {"plain_hmc_draws": 0 if attrs["algorithm"] == "flow" else max(attrs["next_draw"], 0)}, paths

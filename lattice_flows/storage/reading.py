@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_PIECE_BYTES = 2**24
+_COPY_BYTES = 2**24
 
 
 class SharedFile(io.RawIOBase):
@@ -43,9 +43,9 @@ class SharedFile(io.RawIOBase):
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
-    def pieces(self) -> Iterator[bytes]:
+    def content(self) -> Iterator[bytes]:
         """Yield the whole content."""
-        return (os.pread(self._file.fileno(), _PIECE_BYTES, start) for start in range(0, self._size, _PIECE_BYTES))
+        return (os.pread(self._file.fileno(), _COPY_BYTES, start) for start in range(0, self._size, _COPY_BYTES))
 
     def path(self) -> Path | None:
         """Return the file's name, unless it has none or another file has taken it."""

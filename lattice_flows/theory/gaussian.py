@@ -11,6 +11,8 @@ from lattice_flows.theory.lattice import Shape, momentum_squared
 
 FIELD_SIZES = (1e-4, 1e4)
 """The least and the greatest size of a field that we look for."""
+MAX_WELLS = 8
+"""The lowest ones, which get a Gaussian each. The usual number of chains can start a few times from each."""
 _FIT_SITES = 2**13  # in all the trial fields of a fit, which then finds ⟨S⟩/V to about a percent
 
 
@@ -42,7 +44,7 @@ class FreeField:
         """√⟨φ²⟩."""
         return float(np.sqrt(self.spectrum.mean() + self.mean**2))
 
-    def colour(self, noise: np.ndarray) -> np.ndarray:
+    def from_noise(self, noise: np.ndarray) -> np.ndarray:
         """Turn white noise (batch, *lattice) into fields of the + peak."""
         axes = tuple(range(1, noise.ndim))
         return self.mean + np.fft.ifftn(np.fft.fftn(noise, axes=axes) * np.sqrt(self.spectrum), axes=axes).real
@@ -60,14 +62,14 @@ def fit_free_field(theory: Theory, well: float | None = None) -> FreeField:
     def free_energy(parameters: np.ndarray) -> float:
         field = trial(*parameters)
         entropy = np.log(field.spectrum).sum() / 2
-        return (_mean_action(action, field.colour(noise)) - entropy) / theory.volume
+        return (_mean_action(action, field.from_noise(noise)) - entropy) / theory.volume
 
     with np.errstate(all="ignore"):
         guesses = _first_guesses(action, noise, well)
         # Training does the rest, so a percent is near enough.
         options = {"initial_simplex": guesses, "xatol": 1e-2, "fatol": 1e-6, "maxfev": 300}
         best = trial(*minimize(free_energy, guesses[0], method="Nelder-Mead", options=options).x)
-    phi = best.colour(noise)
+    phi = best.from_noise(noise)
     return replace(best, log_odds=_mean_action(action, -phi) - _mean_action(action, phi))
 
 
@@ -83,18 +85,19 @@ def _trial_noise(theory: Theory) -> np.ndarray:
 def _first_guesses(action: Action, noise: np.ndarray, well: float | None) -> np.ndarray:
     """Return four values of (log stiffness, log mass2, mean), near the best uniform field and the best white noise."""
     sizes, shape = np.geomspace(*FIELD_SIZES, 49), noise.shape[1:]  # six in each decade
-    level = well
-    if level is None:
-        level = min([0.0, *sizes, *-sizes], key=lambda size: _mean_action(action, np.full((1, *shape), size)))
+    position = well
+    if position is None:
+        position = min([0.0, *sizes, *-sizes], key=lambda size: _mean_action(action, np.full((1, *shape), size)))
     # A search for one well must start narrow and with small steps, or it would leap into another. So must one
     # whose action cannot take fields around zero.
-    centre = level if well is not None or not np.isfinite(action(sizes[0] * noise)).all() else 0
+    centre = position if well is not None or not np.isfinite(action(sizes[0] * noise)).all() else 0
     free_energies = (_mean_action(action, centre + size * noise) - math.prod(shape) * np.log(size) for size in sizes)
     rising = (wider > here for here, wider in itertools.pairwise(free_energies))
     width = next(itertools.compress(sizes, rising), sizes[-1])
-    reach = width if well is not None else max(abs(level), width)
+    reach = width if well is not None else max(abs(position), width)
     # With mass2 = 1, a site has about this width if the stiffness is 1/(width² (1 + 2d)).
-    start = np.array([-np.log(width**2 * (1 + 2 * len(shape))), 0.0, level])
+    start = np.array([-np.log(width**2 * (1 + 2 * len(shape))), 0.0, position])
+    # The search begins with steps that change each parameter by a good part of itself.
     return start + np.vstack([np.zeros(3), np.diag([0.5, 1.0, 0.3 * reach])])
 
 

@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from lattice_flows.theory.base import Theory
-from lattice_flows.theory.gaussian import FIELD_SIZES, FreeField, fit_free_field
+from lattice_flows.theory.gaussian import FIELD_SIZES, MAX_WELLS, FreeField, fit_free_field
 from lattice_flows.theory.lattice import Shape
 from lattice_flows.theory.local import LocalAction, exact_local_action, fit_local_action
 from lattice_flows.theory.terms import Terms
 
-_MAX_WELLS = 8  # the lowest ones; 32 chains can start a few times from each
 _OUT_OF_REACH = 30  # a site whose potential lies this far above the lowest is never seen
 
 
@@ -47,7 +46,7 @@ class Wells(NamedTuple):
         return moved, xp.where(self.nearest(moved) == goal, self.log_volumes[goal] - self.log_volumes[source], -np.inf)
 
 
-class Terrain(NamedTuple):
+class Barriers(NamedTuple):
     """What the moves across barriers need, as a pytree."""
 
     local: LocalAction
@@ -57,9 +56,9 @@ class Terrain(NamedTuple):
 
 
 class Landscape(NamedTuple):
-    """A theory's terrain, the Gaussian nearest to each well, and the best of those."""
+    """A theory's barriers, the Gaussian nearest to each well, and the best of those."""
 
-    terrain: Terrain
+    barriers: Barriers
     fits: list[FreeField]
     free: FreeField
 
@@ -68,13 +67,17 @@ class Landscape(NamedTuple):
         return np.arange(chains) % (len(self.fits) + 2)
 
     def starting_fields(self, rng: np.random.Generator, chains: int) -> Float[np.ndarray, "chain *lattice"]:
+        disordered = len(self.fits)
+
         def field(start: int) -> np.ndarray:
             noise = rng.normal(size=(1, *self.free.shape))
-            if start < len(self.fits):
-                return self.fits[start].colour(noise)
-            if start == len(self.fits):  # every site in a well of its own choice
-                return np.choose(rng.integers(len(self.fits), size=noise.shape), [f.colour(noise) for f in self.fits])
-            return np.copysign(self.free.colour(noise), self.free.mean)
+            if start < disordered:
+                return self.fits[start].from_noise(noise)
+            if start == disordered:  # every site in a well of its own choice
+                return np.choose(
+                    rng.integers(len(self.fits), size=noise.shape), [f.from_noise(noise) for f in self.fits]
+                )
+            return np.copysign(self.free.from_noise(noise), self.free.mean)
 
         return np.concatenate([field(start) for start in self.starts(chains)])
 
@@ -85,24 +88,24 @@ def explore(theory: Theory, free: FreeField | None = None) -> Landscape:
     mirrored = [free, replace(free, mean=-free.mean)]
     terms = theory.terms
     if terms is not None and _is_quartic(terms):
-        terrain = Terrain(exact_local_action(terms, theory.shape), np.zeros(1), None, np.array(True))
-        return Landscape(terrain, mirrored, free)
+        barriers = Barriers(exact_local_action(terms, theory.shape), np.zeros(1), None, np.array(True))
+        return Landscape(barriers, mirrored, free)
 
     action, even = theory.host_action(), theory.symmetry.even
-    levels, span = _minima(action, theory.shape)
-    local = fit_local_action(theory, levels[0], span) if terms is None else exact_local_action(terms, theory.shape)
-    midpoints = [(a + b) / 2 for a, b in itertools.combinations(levels, 2)]
+    positions, span = _minima(action, theory.shape)
+    local = fit_local_action(theory, positions[0], span) if terms is None else exact_local_action(terms, theory.shape)
+    midpoints = [(a + b) / 2 for a, b in itertools.combinations(positions, 2)]
     centres = np.unique(np.round(np.array([0.0, *midpoints]) / free.rms, 2)) * free.rms  # near ones count once
-    if len(levels) == 1 or (len(levels) == 2 and even):
+    if len(positions) == 1 or (len(positions) == 2 and even):
         fits, wells = mirrored if even else [free], None
     else:
-        fits = [fit_free_field(theory, level) for level in levels]
+        fits = [fit_free_field(theory, position) for position in positions]
         wells = Wells.of(fits)
-    landscape = Landscape(Terrain(local, centres, wells, np.array(False)), fits, free)
+    landscape = Landscape(Barriers(local, centres, wells, np.array(False)), fits, free)
     phi = landscape.starting_fields(np.random.default_rng(0), len(fits) + 2)
     with np.errstate(all="ignore"):
         faithful = np.ptp(action(phi) - local.action(phi)) < 1  # so the true action rejects few moves
-    return landscape._replace(terrain=landscape.terrain._replace(faithful=np.array(faithful)))
+    return landscape._replace(barriers=landscape.barriers._replace(faithful=np.array(faithful)))
 
 
 def _is_quartic(terms: Terms) -> bool:
@@ -113,8 +116,8 @@ def _is_quartic(terms: Terms) -> bool:
 def _minima(action: Callable[[np.ndarray], np.ndarray], shape: Shape) -> tuple[list[float], tuple[float, float]]:
     """Return the minima of the action among uniform fields, lowest first, and the span of values that a site takes."""
 
-    def potential(levels: np.ndarray) -> np.ndarray:
-        values = np.concatenate([action(np.full((1, *shape), level)) for level in levels]) / np.prod(shape)
+    def potential(positions: np.ndarray) -> np.ndarray:
+        values = np.concatenate([action(np.full((1, *shape), position)) for position in positions]) / np.prod(shape)
         return np.where(np.isfinite(values), values, np.inf)
 
     sizes = np.geomspace(*FIELD_SIZES, 400)  # in steps of 5%
@@ -129,6 +132,6 @@ def _minima(action: Callable[[np.ndarray], np.ndarray], shape: Shape) -> tuple[l
     fine = np.linspace(low, high, 1001)
     values = np.r_[np.inf, potential(fine), np.inf]
     minima = np.flatnonzero((values[1:-1] < values[:-2]) & (values[1:-1] <= values[2:]))
-    lowest = minima[np.argsort(values[minima + 1], kind="stable")][:_MAX_WELLS]
+    lowest = minima[np.argsort(values[minima + 1], kind="stable")][:MAX_WELLS]
     finite = fine[np.isfinite(values[1:-1])]
     return fine[lowest].tolist(), (float(finite[0]), float(finite[-1]))

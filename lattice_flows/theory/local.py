@@ -1,12 +1,12 @@
 """An action as links and a potential, which is what moves of single sites and of clusters need:
 
-    S ≈ Σ_x U_x(φ(x)) + Σ_x Σ_links ½ J_x (φ(x + offset) − φ(x))²
+    S ≈ Σ_x U_x(φ(x)) + Σ_x Σ_links w_x (φ(x + offset) − φ(x))²
 
-An action that is known as `Terms` has this form exactly. For any other, J and U are fitted to its derivatives, and a
+An action that is known as `Terms` has this form exactly. For any other, w and U are fitted to its derivatives, and a
 move that is built on the fit is accepted or rejected with the true action.
 
 Reflecting a set of sites about a centre c, φ → 2c − φ, changes no link inside the set. So it costs the change of U
-on each of its sites, and 2 J (φ(x) − c)(φ(y) − c) on each link that leaves it.
+on each of its sites, and 4 w (φ(x) − c)(φ(y) − c) on each link that leaves it.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ _NEGLIGIBLE = 1e-6  # above the error of the finite differences
 class LocalAction:
     """The arrays end in axes that broadcast against fields laid out as (*lattice, batch), in NumPy or in JAX."""
 
-    couplings: Float[Any, "link *lattice 1"]  # J
+    link_weights: Float[Any, "link *lattice 1"]  # w
     coefficients: Float[Any, "power *lattice 1"]  # of U, in rising powers of φ
     offsets: tuple[Offset, ...] = field(metadata={"static": True})
     fitted: bool = field(default=False, metadata={"static": True})
@@ -48,12 +48,12 @@ class LocalAction:
 
     def action(self, phi: Float[Any, "batch *lattice"]) -> Float[Any, " batch"]:
         f = batch_last(phi)
-        links = sum(self.couplings[k] / 2 * (ahead(f, offset) - f) ** 2 for k, offset in enumerate(self.offsets))
+        links = sum(self.link_weights[k] * (ahead(f, offset) - f) ** 2 for k, offset in enumerate(self.offsets))
         return site_sum(links + self.potential(f))
 
     def link_costs(self, f: SiteValues, centre: Any) -> list[SiteValues]:
         """Return, for each offset, what the link from x to x + offset costs if just one of its ends is reflected."""
-        return [2 * self.couplings[k] * (f - centre) * (ahead(f, o) - centre) for k, o in enumerate(self.offsets)]
+        return [4 * self.link_weights[k] * (f - centre) * (ahead(f, o) - centre) for k, o in enumerate(self.offsets)]
 
     def potential_costs(self, f: SiteValues, centre: Any) -> SiteValues:
         """Return the change of U at each site if it is reflected."""
@@ -67,26 +67,26 @@ class LocalAction:
 
 def exact_local_action(terms: Terms, shape: Shape) -> LocalAction:
     on_every_site = (-1, *[1] * len(shape), 1)
-    links = {offset: weight for offset, weight in terms.links.items() if np.mod(offset, shape).any()}  # not to itself
+    links = terms.links_on(shape)
     coefficients = [terms.potential.get(power, 0.0) for power in range(max(terms.potential) + 1)]
-    couplings = 2 * np.array(list(links.values()))
-    return LocalAction(couplings.reshape(on_every_site), np.reshape(coefficients, on_every_site), tuple(links))
+    weights = np.array(list(links.values()), float)
+    return LocalAction(weights.reshape(on_every_site), np.reshape(coefficients, on_every_site), tuple(links))
 
 
-def fit_local_action(theory: Theory, level: float, span: tuple[float, float]) -> LocalAction:
-    """Fit J near the uniform field `level`, and U over the `span` of values that the field takes."""
+def fit_local_action(theory: Theory, position: float, span: tuple[float, float]) -> LocalAction:
+    """Fit w near the uniform field `position`, and U over the `span` of values that the field takes."""
     compiled = jax.jit(jax.grad(lambda phi: theory.action(phi[None])[0]))
     gradient = jax.enable_x64(True)(lambda phi: np.asarray(compiled(phi)))
     with np.errstate(all="ignore"):
-        offsets, couplings = _fit_links(gradient, theory.shape, level, span[1] - span[0])
-        return LocalAction(_compact(couplings), _compact(_fit_potential(gradient, theory.shape, span)), offsets, True)
+        offsets, weights = _fit_links(gradient, theory.shape, position, span[1] - span[0])
+        return LocalAction(_compact(weights), _compact(_fit_potential(gradient, theory.shape, span)), offsets, True)
 
 
-def _fit_links(gradient: Callable, shape: Shape, level: float, size: float) -> tuple[tuple[Offset, ...], np.ndarray]:
-    """J is −∂²S/∂φ(x)∂φ(y). Each site's row of that matrix follows from how its force answers a few random pushes."""
+def _fit_links(gradient: Callable, shape: Shape, position: float, size: float) -> tuple[tuple[Offset, ...], np.ndarray]:
+    """w is −½ ∂²S/∂φ(x)∂φ(y). Each site's row of that matrix follows from how its force answers a few random pushes."""
     rng = np.random.default_rng(0)
-    # A slightly rough field, as a coupling may vanish on a uniform one; and the best step for a difference in float64.
-    around, step = level + 1e-2 * size * rng.normal(size=shape), 1e-5 * size
+    # A slightly rough field, as a link may vanish on a uniform one; and the best step for a difference in float64.
+    around, step = position + 1e-2 * size * rng.normal(size=shape), 1e-5 * size
 
     def response(push: np.ndarray) -> np.ndarray:
         change = (gradient(around + step * push) - gradient(around - step * push)) / (2 * step)
@@ -107,8 +107,8 @@ def _fit_links(gradient: Callable, shape: Shape, level: float, size: float) -> t
     rows = np.linalg.solve(felt @ felt.mT, felt @ responses[..., None])[..., 0]
     # Each pair of sites gets one link. Across half a side, an offset is its own opposite, and two links share it.
     kept = [k for k in range(1, len(offsets)) if offsets[k] >= opposites[k]]
-    couplings = [-rows[..., k] / (1 + (offsets[k] == opposites[k])) for k in kept]
-    return tuple(offsets[k] for k in kept), np.reshape(couplings, (len(kept), *shape))
+    weights = [-rows[..., k] / 2 / (1 + (offsets[k] == opposites[k])) for k in kept]
+    return tuple(offsets[k] for k in kept), np.reshape(weights, (len(kept), *shape))
 
 
 def _fit_potential(gradient: Callable, shape: Shape, span: tuple[float, float]) -> np.ndarray:

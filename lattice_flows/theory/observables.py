@@ -3,13 +3,11 @@
     fields ──Measured──▶ a number for each draw ──Drawwise──▶ further such numbers ──mean──▶ Derived
 
 Where the action has odd terms, a chain may never see the lesser of two peaks. So we average each field φ with −φ at
-their exact weights. If S_odd is the odd part of the action, that multiplies the odd part of any observable by
-tanh(−S_odd), and leaves the even part as it is.
+their exact weights: the mirror image counts with the share (1 + tanh S_odd)/2, where S_odd is the odd part of S(φ).
 """
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -30,16 +28,19 @@ class Averaged:
 
     name: str
     _: KW_ONLY
-    odd_part: Callable[[Columns, Terms], np.ndarray] | None = None  # None if it is even in the field
     slow: bool = False  # the slowest of these sets the number of effective samples
     reported: bool = True
 
 
 @dataclass(frozen=True)
 class Measured(Averaged):
-    """Computed from each field while sampling, and stored. `of_fields` must take NumPy and JAX arrays alike."""
+    """Computed from each field while sampling, and stored. `of_fields` must take NumPy and JAX arrays alike.
+
+    Only the action and the virial may depend on the couplings, since reweighting knows how those change.
+    """
 
     of_fields: Callable[[FieldBatch], Any]
+    odd_part: Callable[[Columns, Terms], np.ndarray] | None = None  # None if it is even in the field
     exact_mean: float | None = None  # if an identity fixes it; it then tests the chains
 
 
@@ -48,11 +49,12 @@ class Drawwise(Averaged):
     """Computed in the analysis, from what was measured on the same draw."""
 
     of_draw: Callable[[Columns], np.ndarray]
+    with_mirror_image: bool = True  # false for what describes the chains, and not the theory
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A function of the others' means."""
+    """A function of the others' means, and of other such functions."""
 
     name: str
     of_means: Callable[[Mapping[str, float], Observables], float]
@@ -92,7 +94,7 @@ STANDARD: tuple[Measured | Drawwise | Derived, ...] = (  # in the order of print
     Drawwise("abs_magnetization", lambda o: abs(o["magnetization"]), slow=True),
     Drawwise("magnetization2", lambda o: o["magnetization"] ** 2, reported=False),
     Drawwise("magnetization4", lambda o: (o["magnetization"] ** 2) ** 2, reported=False),
-    Drawwise("positive", lambda o: o["magnetization"] > 0, reported=False),
+    Drawwise("positive", lambda o: o["magnetization"] > 0, reported=False, with_mirror_image=False),
     _moment(2, slow=True),
     _moment(4),
     Measured(
@@ -125,10 +127,10 @@ class Observables:
         moments = [_moment(power) for power in sorted(self._terms.potential) if moment_name(power) not in standard]
         entries = [*STANDARD, *moments]
         self.names = [entry.name for entry in entries]
-        self.averaged = [entry for entry in entries if isinstance(entry, Averaged)]
+        self._drawwise = [entry for entry in entries if isinstance(entry, Drawwise)]
         self.measured = [entry for entry in entries if isinstance(entry, Measured)]
         self.derived = [entry for entry in entries if isinstance(entry, Derived)]
-        self.slow = [entry.name for entry in self.averaged if entry.slow]
+        self.slow = [entry.name for entry in entries if isinstance(entry, Averaged) and entry.slow]
         self.odd_moments = [moment_name(power) for power in sorted({1, *self._terms.odd()})]
         self.reported = [entry.name for entry in entries if isinstance(entry, Derived) or entry.reported]
 
@@ -143,21 +145,31 @@ class Observables:
         """
         plain = dict(measured)
         plain = {"magnetization": plain.pop("magnetization").astype(float, copy=False)} | plain
-        for entry in self.averaged:
-            if isinstance(entry, Drawwise):
-                with suppress(KeyError):
-                    plain[entry.name] = entry.of_draw(plain)
+        plain |= self.drawwise(plain)
         return self.signs_averaged(plain) | dict(more(plain))
+
+    def drawwise(self, measured: Columns) -> dict[str, np.ndarray]:
+        """Return those `Drawwise` observables that follow from these measurements."""
+        found: dict[str, np.ndarray] = {}
+        for entry in self._drawwise:
+            try:
+                found[entry.name] = entry.of_draw({**measured, **found})
+            except KeyError as missing:
+                if missing.args[0] not in self.names:  # otherwise these draws only lack that measurement
+                    raise
+        return found
 
     def signs_averaged(self, plain: Columns) -> dict[str, np.ndarray]:
         """Return all the columns, averaged over φ and −φ if the action is known to have odd terms."""
         return {**plain, **self.over_both_signs(plain)} if self._terms.odd() else dict(plain)
 
     def over_both_signs(self, plain: Columns) -> dict[str, np.ndarray]:
-        """Return the columns that have an odd part, averaged over φ and −φ."""
-        remaining = np.tanh(-self.theory.volume * potential_density(plain, self._terms.odd()))
+        """Return the standard columns that φ → −φ may change, averaged over the two."""
+        odd = {e.name: e.odd_part(plain, self._terms) for e in self.measured if e.odd_part and e.name in plain}
+        mirrored = {name: plain[name] - 2 * part for name, part in odd.items()}
+        drawwise = self.drawwise({**plain, **mirrored})
+        mirrored |= {e.name: drawwise[e.name] for e in self._drawwise if e.with_mirror_image and e.name in plain}
+        share = (1 + np.tanh(self.theory.volume * potential_density(plain, self._terms.odd()))) / 2
         return {
-            entry.name: plain[entry.name] - (1 - remaining) * entry.odd_part(plain, self._terms)
-            for entry in self.averaged
-            if entry.odd_part and entry.name in plain
+            name: plain[name] + share * np.subtract(image, plain[name], dtype=float) for name, image in mirrored.items()
         }

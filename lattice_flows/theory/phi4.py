@@ -45,7 +45,7 @@ class FurtherTerm(NamedTuple):
 
 
 def further(text: str, terms: Callable[[Shape], Terms]) -> Any:
-    """Declare a keyword of `Phi4` that is 0 by default. It is then a key of [theory] too, to scan and to reweight."""
+    """Declare a keyword of `Phi4` that is 0 by default. It is then a key of [theory] too."""
     return field(default=0.0, metadata={"term": FurtherTerm(text, terms)})
 
 

@@ -53,6 +53,10 @@ class Terms(NamedTuple):
         """Return the part of the potential that changes sign with the field."""
         return {power: value for power, value in self.potential.items() if power % 2 and value}
 
+    def links_on(self, shape: Shape) -> dict[Offset, float]:
+        """Return the links that join two different sites. One that winds around a short side does not."""
+        return {offset: weight for offset, weight in self.links.items() if np.mod(offset, shape).any()}
+
     def link_cost(self, shape: Shape) -> np.ndarray:
         """Return what the links cost for a wave with unit φ², at every lattice momentum."""
         p = momenta(shape)

@@ -1,15 +1,15 @@
 """The training loop: its schedule, its length, and its recovery from divergence.
 
-    learning rate     ╱‾‾‾‾‾‾‾‾╲__
-                     ╱            ‾‾‾╲___
-                    0  50      200       ‾‾‾ steps
+    learning rate     ╱‾‾‾‾‾╲            It rises, holds, and falls linearly to zero.
+                     ╱       ╲
+                    0 50  200  steps
 
 Training keeps two earlier copies of its weights. If the loss leaps, the newer may have been on its way to that
 already, so it goes back to the older, at half the rate.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +32,13 @@ _MAX_SETBACKS = 8  # the rate has then fallen 256-fold, so it is not the cause
 class _Progress(NamedTuple):
     """The names of the fields are those in a checkpoint."""
 
-    weights: Learnt
+    weights: Learnt  # with the optimizer's memory
     candidate: Learnt  # as they stood at the last review
     fallback: Learnt  # from the review before, and sound since
     step: int
     steps: int  # 0 while still open
     setbacks: int
-    sound_loss: float  # the lowest bar that the loss has cleared
+    sound_loss: float  # the lowest limit yet; a loss above it has diverged
 
 
 class Trainer:
@@ -46,7 +46,7 @@ class Trainer:
 
     `steps` is a number, or a function that chooses it from the loss's variance at the end of the pilot; that must
     be at least 5·PILOT, so that giving the chosen number repeats the run. In `first_steps` further steps before
-    those, only parameters with `first` in their name move.
+    those, only the parameters that `first` names move.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Trainer:
         batch: int,
         learning_rate: float,
         seed: int = 0,
-        first: str = "",
+        first: Collection[str] = (),
         first_steps: int = 0,
     ) -> None:
         self._stepper = Stepper(model, loss, batch, stream(seed, "training"))
         self.batch = self._stepper.batch
         self._choose, self._rate, self._first_steps = steps, learning_rate, first_steps
-        self._early = np.array([first in name for name in self._stepper.names])
+        self._early = np.array([name in first for name in self._stepper.names])
         start = self._stepper.initial
         self._state = _Progress(start, start, start, 0, 0 if callable(steps) else steps, 0, math.inf)
         self._rows: list[list[float]] = []

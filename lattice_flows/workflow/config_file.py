@@ -8,9 +8,10 @@ from typing import Any
 
 import tomli_w
 
-from lattice_flows.config.reading import PATH_KEYS, read_values
+from lattice_flows.config.reading import read_values
 from lattice_flows.config.settings import Settings
 from lattice_flows.storage.atomic import atomic, keep_original
+from lattice_flows.storage.attributes import PATH_KEYS
 from lattice_flows.storage.pieces import CONFIG
 from lattice_flows.theory import Theory
 

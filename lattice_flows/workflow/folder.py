@@ -27,6 +27,7 @@ class Folder(NamedTuple):
     path: Path
     training: ModelAttributes | CheckpointAttributes | None  # of its model, or else of its checkpoint
     sampling: EnsembleAttributes | None  # of its last piece
+    has_model: bool
     is_joined: bool  # whether all its draws are in one file
 
     @classmethod
@@ -39,12 +40,8 @@ class Folder(NamedTuple):
                 sampling = last.attrs
             if sampling.sources:
                 raise ValueError(f"{found[-1]} is a merged ensemble, which cannot be extended; use a new folder")
-        training = _training(path, must_be_ours=not _without_flow(sampling))
-        return cls(path, training, sampling, is_joined=found == [path / ENSEMBLE])
-
-    @property
-    def has_model(self) -> bool:
-        return isinstance(self.training, ModelAttributes)
+        training = _training(path, must_be_ours=sampling is None)
+        return cls(path, training, sampling, has_model=(path / MODEL).exists(), is_joined=found == [path / ENSEMBLE])
 
     @property
     def config(self) -> dict[str, Any]:
@@ -61,7 +58,8 @@ class Folder(NamedTuple):
     def reconciled(self, theory: Theory, settings: Settings) -> Settings:
         """Return the settings with the folder's choices filled in, or refuse them, naming the keys that differ."""
         wanted, stored = settings.with_theory(theory), self.config
-        if settings.sample.chosen is None and not _without_flow(self.sampling):  # "auto" may have chosen any other
+        began_without_flow = self.sampling is not None and not self.sampling.model
+        if settings.sample.chosen is None and not began_without_flow:  # "auto" may have chosen any other
             del wanted["sample"]["algorithm"]
         if self.training and settings.train.batch == self.training.asked_batch:
             del wanted["train"]["batch"]
@@ -91,12 +89,8 @@ class Folder(NamedTuple):
         ]
 
 
-def _without_flow(sampling: EnsembleAttributes | None) -> bool:
-    return sampling is not None and not sampling.model
-
-
 def _training(folder: Path, *, must_be_ours: bool) -> Any:
-    """A run without a flow never touches these files, so there they may be the user's."""
+    """Draws that are all there need neither file, so beside draws, a fault of theirs is reported only on use."""
     for name, kind in ((MODEL, ModelAttributes), (CHECKPOINT, CheckpointAttributes)):
         if (folder / name).exists():
             if not must_be_ours:

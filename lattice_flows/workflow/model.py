@@ -57,7 +57,7 @@ class Model:
         attrs = ModelAttributes(
             **described(self.theory, self.settings, self.training_seconds),
             model=self.fingerprint,
-            plan=self.flow.plan,
+            plan=self.flow.plan_digest,
             free_field=asdict(self.free),
             asked_batch=self.asked_batch,
         )
@@ -104,7 +104,7 @@ def stored_flow(path: Path, content: Content[Any], free: FreeField) -> Flow:
     """Return the flow of a model or a checkpoint. Its plan is made anew, and must be the one that it learnt with."""
     settings = Settings.of_stored(content.attrs.config)
     flow = build_flow(free, seed=settings.seed, **settings.flow.to_dict())
-    if flow.plan != content.attrs.plan:
+    if flow.plan_digest != content.attrs.plan:
         raise ValueError(f"{path} was trained with another plan of sites than its settings give; train it anew")
     arrays = by_path({group: content.group(group) for group in (WEIGHTS, CONSTANTS)})
     assign(_variables_in_a_file(flow), arrays)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,13 @@ from lattice_flows.device.mesh import wait_for_all
 from lattice_flows.device.sizes import busy_chains, sampling_batch
 from lattice_flows.device.streams import stream
 from lattice_flows.records import below, by_path
-from lattice_flows.sampling.algorithms import HMC, Algorithm, default_chains
+from lattice_flows.sampling.algorithms import DRAWS, HMC, Algorithm, default_chains
 from lattice_flows.sampling.audit import check_consistency, run_audit
 from lattice_flows.sampling.recording import Instruments, OwnObservables
 from lattice_flows.sampling.results import Audit
 from lattice_flows.sampling.sampler import Block, Sampler
 from lattice_flows.storage.attributes import CheckpointAttributes, EnsembleAttributes
 from lattice_flows.storage.files import Content, Reader
-from lattice_flows.storage.hdf5 import write_arrays
 from lattice_flows.storage.joining import Piece, join
 from lattice_flows.storage.layout import AUDIT, AXES, OBSERVABLES, STATE
 from lattice_flows.storage.pieces import AUDIT_CHECKPOINT, ENSEMBLE, pieces
@@ -84,14 +83,7 @@ class Sampling:
     def run(self, settings: Settings, record: Callable[[Settings], None] = lambda _: None) -> Analysis | None:
         """Return the analysis to the leader. `record` is given the settings once all are known."""
         audit = self._audit_that_holds() or self._new_audit(settings)
-        algorithm = settings.sample.chosen or self._chosen_algorithm(audit, settings.sample)
-        settings = settings.replace(sample=self._filled(settings.sample, algorithm))
-        lengths = self._lengths(settings.sample)
-        new_draws = (lengths.stop - max(lengths.first, 0)) * lengths.chains
-        check_resources(self._theory, settings, self._folder, new_draws=new_draws)
-
-        sampler = self._compiled(algorithm, settings, lengths)
-        settings = settings.replace(sample=settings.sample.replace(batch=sampler.batch))
+        sampler, settings, lengths = self._prepared(settings, audit)
         attrs, curves = self._attributes(settings), self._model.curves() if self._model else {}
         wait_for_all()  # every process has read the folder before the leader changes it
         record(settings)
@@ -106,15 +98,21 @@ class Sampling:
         parts = self._draw(sampler, lengths, segments, clock)
         if not self._job.leader:
             return None
-
-        def fill(file: Any) -> None:
-            join(file, parts)
-            write_arrays(file, by_path(audit, AUDIT) | curves)
-
+        fill = partial(join, parts=parts, beside=by_path(audit, AUDIT) | curves)
         attrs = replace(attrs, next_draw=lengths.stop)
         analysis = write_ensemble(self._folder / ENSEMBLE, attrs, fill, seconds=lambda: clock.seconds)
         segments.remove_all()
         return analysis
+
+    def _prepared(self, settings: Settings, audit: Audit) -> tuple[Sampler, Settings, _Lengths]:
+        """Choose what is still open, see that it fits, and compile. Return the settings as they will be used."""
+        algorithm = settings.sample.chosen or self._chosen_algorithm(audit, settings.sample)
+        settings = settings.replace(sample=self._filled(settings.sample, algorithm))
+        lengths = self._lengths(settings.sample)
+        new_draws = (lengths.stop - max(lengths.first, 0)) * lengths.chains
+        check_resources(self._theory, settings, self._folder, new_draws=new_draws)
+        sampler = self._compiled(algorithm, settings, lengths)
+        return sampler, settings.replace(sample=settings.sample.replace(batch=sampler.batch)), lengths
 
     def _check_extensible(self, earlier: _Earlier) -> None:
         if earlier.attrs.model != self._fingerprint:
@@ -145,7 +143,7 @@ class Sampling:
         return run_audit(self._theory, self._flow, self._instruments, self._landscape, settings.seed, saved, pause)
 
     def _chosen_algorithm(self, audit: Audit, sample: SampleSettings) -> Algorithm:
-        draws = max(sample.draws, SampleSettings().draws)  # a short trial is often extended
+        draws = max(sample.draws, DRAWS)  # a short trial is often extended
         return choose_algorithm(audit, self._definitions, draws) if self._model else HMC
 
     def _filled(self, sample: SampleSettings, algorithm: Algorithm) -> SampleSettings:

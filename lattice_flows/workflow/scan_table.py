@@ -13,7 +13,8 @@ from lattice_flows.storage.layout import reserved_names
 from lattice_flows.storage.pieces import ENSEMBLE
 from lattice_flows.theory import Phi4
 from lattice_flows.theory.lattice import shape_text
-from lattice_flows.theory.phi4 import COUPLINGS, convention_of
+from lattice_flows.theory.observables import moment_name
+from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
 
 Row = dict[str, Any]
 _DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
@@ -26,7 +27,7 @@ def point_folder(folder: Path, theory: Phi4) -> Path:
 
 def check_convention(folder: Path, theory: Phi4) -> None:
     """Raise unless the folder's table, if it has one, can take rows of this theory."""
-    rows = _rows_written(folder, [theory])
+    rows = _rows_written(folder, theory)
     if rows and (missing := set(theory.convention.keys) - rows[0].keys()):
         raise ValueError(f"{folder} holds a scan in a convention without {missing.pop()}; use a new folder")
 
@@ -38,7 +39,7 @@ def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
         return [theory for theory in theories if (point_folder(folder, theory) / ENSEMBLE).exists()]
 
     while done := finished():
-        rows, earlier = [_row(folder, theory) for theory in done], _rows_written(folder, theories)
+        rows, earlier = [_row(folder, theory) for theory in done], _rows_written(folder, theories[0])
         if earlier is None:  # the user's own file, or one that they have edited
             keep_original(folder / TABLE)
             earlier = [_row(folder, theory) for theory in _finished_before(folder, theories[0])]
@@ -50,7 +51,7 @@ def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
     return Scan([])
 
 
-def _rows_written(folder: Path, theories: Sequence[Phi4]) -> list[Row] | None:
+def _rows_written(folder: Path, like: Phi4) -> list[Row] | None:
     """Return the rows of the folder's table, or None if that file is not as we wrote it."""
     path = folder / TABLE
     if not path.exists():
@@ -59,8 +60,8 @@ def _rows_written(folder: Path, theories: Sequence[Phi4]) -> list[Row] | None:
         table = load_scan(path)
     except ValueError:
         return None
-    powers = {frozenset(theory.terms.potential): theory for theory in theories}  # these decide the observables
-    estimates = {name for theory in powers.values() for name in reserved_names(theory)}
+    powers = {power for term in FURTHER_TERMS.values() for power in term.terms(like.shape).potential}
+    estimates = reserved_names(like) | set(map(moment_name, powers))
     columns = {"shape", "volume", *COUPLINGS, *_DIAGNOSTICS, "trusted", "problems", "action"}
     columns |= estimates | {f"{name}_error" for name in estimates}
     return table.rows if set(table.rows[0]) <= columns and table.to_csv().encode() == path.read_bytes() else None

@@ -10,8 +10,8 @@ from lattice_flows.device.ranks import Ranks
 from lattice_flows.workflow.job import Interrupted, Job
 
 _GRACE_SECONDS, _POLL_SECONDS = 7, 0.2  # so that a command ends within 10 s of a signal
-_STOP, _FAILURE, _ENDING = "stop", "failure", "ending"
-"""The notes: that a rank was told to stop, why one failed, and why rank 0 stopped early, or nothing if it finished."""
+_STOP, _FAILURE, _STOPPED, _FINISHED = "stop", "failure", "stopped", "finished"
+"""The notes: that a rank was told to stop, why one failed, why rank 0 stopped early, and that it finished."""
 
 
 def supervised[T](work: Callable[[], T], job: Job, ranks: Ranks) -> T:
@@ -38,15 +38,15 @@ def supervised[T](work: Callable[[], T], job: Job, ranks: Ranks) -> T:
         return outcome.result()
     if _FAILURE in notes:
         raise OSError(notes[_FAILURE])
-    if notes[_ENDING]:
-        raise Interrupted(notes[_ENDING])
+    if _STOPPED in notes:
+        raise Interrupted(notes[_STOPPED])
     return outcome.result() if ranks.rank == 0 else None  # type: ignore[return-value]
 
 
 def _watch(outcome: Future, job: Job, ranks: Ranks) -> dict[str, str]:
     """Pass notes between the ranks until one has failed or rank 0 has ended, and return them."""
     deadline = float("inf")
-    while _FAILURE not in (notes := ranks.notes()) and _ENDING not in notes:
+    while not (notes := ranks.notes()).keys() & {_FAILURE, _STOPPED, _FINISHED}:
         if outcome.done():
             time.sleep(_POLL_SECONDS)
         wait([outcome], _POLL_SECONDS)
@@ -57,9 +57,9 @@ def _watch(outcome: Future, job: Job, ranks: Ranks) -> dict[str, str]:
         if outcome.done() and (error := _failure(outcome)):
             ranks.post(_FAILURE, f"rank {ranks.rank} failed: {str(error).partition('\n')[0] or type(error).__name__}")
         elif outcome.done() and ranks.rank == 0:
-            ranks.post(_ENDING, str(outcome.exception() or ""))
+            ranks.post(_STOPPED if outcome.exception() else _FINISHED, str(outcome.exception() or "yes"))
         elif time.monotonic() > deadline and ranks.rank == 0:
-            ranks.post(_ENDING, "stopped while busy, with all work up to the last checkpoint kept")
+            ranks.post(_STOPPED, "stopped while busy, with all work up to the last checkpoint kept")
     return notes
 
 

@@ -34,20 +34,31 @@ class Tasks(NamedTuple):
 
 def tasks_in(folder: Folder, theory: Theory, given: Settings, stage: Stage) -> Tasks:
     """Return what a command has to do, or raise if it cannot."""
-    settings = folder.reconciled(theory, defaults.resolve(theory, given, _parent(folder, given)))
-    wanted = settings.sample.draws
-    samples = stage != "train" and (folder.draws < wanted or not folder.is_joined)
+    settings = _settings_in(folder, theory, given)
+    samples = stage != "train" and (folder.draws < settings.sample.draws or not folder.is_joined)
     needs_model = stage == "train" or settings.sample.needs_flow
     trains = needs_model and not folder.has_model and (samples or stage == "train")
-    if trains and stage == "sample" and settings.train.steps != 0:
-        raise FileNotFoundError(f"{folder.path} holds no {MODEL}; run `train` first, or use `run`")
     fields = training_ensemble(theory, given.train.ensemble) if trains and given.train.ensemble else None
-    if trains or samples:
-        check_resources(theory, settings, folder.path, new_draws=wanted - folder.draws if samples else 0)
-    if folder.draws >= wanted:  # asking for fewer draws drops none, so the record must not say fewer
-        kept = max(min(folder.config["sample"]["draws"], folder.draws), wanted)
-        settings = settings.replace(sample=settings.sample.replace(draws=kept))
-    return Tasks(settings, needs_model, trains, samples, fields)
+    tasks = Tasks(settings, needs_model, trains, samples, fields)
+    _check(tasks, folder, theory, stage)
+    return tasks
+
+
+def _settings_in(folder: Folder, theory: Theory, given: Settings) -> Settings:
+    settings = folder.reconciled(theory, defaults.resolve(theory, given, _parent(folder, given)))
+    if folder.draws < settings.sample.draws:
+        return settings
+    # Asking for fewer draws drops none, so the record must not say fewer.
+    recorded = min(folder.config["sample"]["draws"], folder.draws)
+    return settings.replace(sample=settings.sample.replace(draws=max(recorded, settings.sample.draws)))
+
+
+def _check(tasks: Tasks, folder: Folder, theory: Theory, stage: Stage) -> None:
+    if tasks.trains and stage == "sample" and tasks.settings.train.steps != 0:
+        raise FileNotFoundError(f"{folder.path} holds no {MODEL}; run `train` first, or use `run`")
+    if tasks.any_left:
+        new_draws = tasks.settings.sample.draws - folder.draws if tasks.samples else 0
+        check_resources(theory, tasks.settings, folder.path, new_draws=new_draws)
 
 
 def _parent(folder: Folder, given: Settings) -> Parent | None:

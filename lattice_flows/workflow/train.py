@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from flax import nnx
 
 from lattice_flows.config.defaults import training_steps
 from lattice_flows.config.settings import Settings
-from lattice_flows.device.sizes import training_batch
+from lattice_flows.device.sizes import CPU_TRAINING_BATCH, training_batch
 from lattice_flows.flows.base import trained_variables
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.transfer import transfer
@@ -33,7 +33,6 @@ from lattice_flows.workflow.job import Clock, Interrupted, Job
 from lattice_flows.workflow.model import Model, described, fingerprint_of, flow_arrays, stored_flow
 
 _MAX_SAMPLE_BYTES = 2**29  # of stored fields to learn from, since every device holds them all
-_CPU_BATCH = 32  # an accelerator's larger batch takes no longer than this one on a CPU
 
 
 def train_model(
@@ -53,54 +52,77 @@ def train_model(
     saved = files.load(checkpoint, CheckpointAttributes) if checkpoint and checkpoint.exists() else None
     clock = Clock(job, saved.attrs.training_seconds if saved else 0.0)
     settings = settings.replace(train=settings.train.filled({"batch": training_batch(theory.volume)}))
-    unchanged = parent if parent is not None and settings.train.steps == 0 else None
-    if unchanged and unchanged.theory == theory and unchanged.audit.is_of(theory.signature()):
-        return replace(unchanged, settings=settings, training_seconds=clock.seconds, asked_batch=0)
+    as_it_is = parent if settings.train.steps == 0 else None
+    if as_it_is and as_it_is.theory == theory and as_it_is.audit.is_of(theory.signature()):
+        return replace(as_it_is, settings=settings, training_seconds=clock.seconds, asked_batch=0)
 
     free = fit_free_field(theory)
     if checkpoint and saved:
         flow = stored_flow(checkpoint, saved, free)
     elif flow is None:
-        flow = unchanged.flow if unchanged else _starting_flow(free, settings, parent)
+        flow = as_it_is.flow if as_it_is else _starting_flow(free, settings, parent)
 
-    trainer, asked_batch = None, saved.attrs.asked_batch if saved else 0
+    training = _Training(theory, flow, settings, job, clock, checkpoint, saved)
     if settings.train.steps != 0:
-        job.say("compiling the training step")
-        trainer = _trainer(theory, flow, settings, ensemble)
-        if trainer.batch != settings.train.batch:
-            job.say(f"a batch of {settings.train.batch} does not fit the memory, so it is {trainer.batch}")
-            asked_batch = asked_batch or settings.train.batch or 0
-            settings = settings.replace(train=settings.train.replace(batch=trainer.batch))
-        if saved:
-            trainer.restore(saved.group(TRAINER))
+        training.train(ensemble)
+    model = training.audited(free)
+    if as_it_is:
+        history = as_it_is.history if as_it_is.theory == theory else {}
+        return replace(model, fingerprint=as_it_is.fingerprint, history=history)
+    return model
 
-    def save(audit_so_far: AuditCheckpoint) -> None:
-        if checkpoint and job.leader:
-            common = described(theory, settings, clock.seconds)
-            attrs = CheckpointAttributes(**common, plan=flow.plan, asked_batch=asked_batch)
-            progress = by_path({TRAINER: trainer and trainer.export(), AUDIT_SO_FAR: audit_so_far})
-            files.save(checkpoint, files.Content(attrs, flow_arrays(flow) | progress))
 
-    trained, history = flow, unchanged.history if unchanged and unchanged.theory == theory else {}
-    if trainer:
-        _train(trainer, clock, job, partial(save, {}))
-        trained, history = trainer.model, trainer.history
+@dataclass
+class _Training:
+    """Training and then the audit, which save into one checkpoint."""
 
-    job.say("auditing the flow with reference chains")
-    instruments = Instruments.of(theory, Observables(theory).measured, {})
-    begun = saved.group(AUDIT_SO_FAR) if saved else {}
-    audit = run_audit(theory, trained, instruments, explore(theory, free), settings.seed, begun, pausing(clock, save))
-    return Model(
-        theory=theory,
-        flow=trained,
-        settings=settings.replace(train=settings.train.filled({"steps": trainer.steps if trainer else 0})),
-        free=free,
-        audit=audit,
-        fingerprint=unchanged.fingerprint if unchanged else fingerprint_of(trained),
-        history=history,
-        training_seconds=clock.seconds,
-        asked_batch=asked_batch,
-    )
+    theory: Theory
+    start: Any  # the flow before training
+    settings: Settings
+    job: Job
+    clock: Clock
+    checkpoint: Path | None
+    saved: files.Content[CheckpointAttributes] | None
+
+    def __post_init__(self) -> None:
+        self._trainer: Trainer | None = None
+        self._asked_batch = self.saved.attrs.asked_batch if self.saved else 0
+
+    def train(self, ensemble: Ensemble | None) -> None:
+        self.job.say("compiling the training step")
+        self._trainer, train = _trainer(self.theory, self.start, self.settings, ensemble), self.settings.train
+        if train.batch and self._trainer.batch != train.batch:
+            self.job.say(f"a batch of {train.batch} does not fit the memory, so it is {self._trainer.batch}")
+            self._asked_batch = self._asked_batch or train.batch
+            self.settings = self.settings.replace(train=train.replace(batch=self._trainer.batch))
+        if self.saved:
+            self._trainer.restore(self.saved.group(TRAINER))
+        _take_steps(self._trainer, self.clock, self.job, partial(self._save, {}))
+
+    def audited(self, free: FreeField) -> Model:
+        theory, trainer = self.theory, self._trainer
+        flow, steps, history = (trainer.model, trainer.steps, trainer.history) if trainer else (self.start, 0, {})
+        self.job.say("auditing the flow with reference chains")
+        instruments = Instruments.of(theory, Observables(theory).measured, {})
+        begun, pause = self.saved.group(AUDIT_SO_FAR) if self.saved else {}, pausing(self.clock, self._save)
+        return Model(
+            theory=theory,
+            flow=flow,
+            settings=self.settings.replace(train=self.settings.train.filled({"steps": steps})),
+            free=free,
+            audit=run_audit(theory, flow, instruments, explore(theory, free), self.settings.seed, begun, pause),
+            fingerprint=fingerprint_of(flow),
+            history=history,
+            training_seconds=self.clock.seconds,
+            asked_batch=self._asked_batch,
+        )
+
+    def _save(self, audit_so_far: AuditCheckpoint) -> None:
+        if self.checkpoint and self.job.leader:
+            common = described(self.theory, self.settings, self.clock.seconds)
+            attrs = CheckpointAttributes(**common, plan=self.start.plan_digest, asked_batch=self._asked_batch)
+            progress = by_path({TRAINER: self._trainer and self._trainer.export(), AUDIT_SO_FAR: audit_so_far})
+            files.save(self.checkpoint, files.Content(attrs, flow_arrays(self.start) | progress))
 
 
 def _starting_flow(free: FreeField, settings: Settings, parent: Model | None) -> Any:
@@ -114,7 +136,9 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     train = settings.train
     assert train.batch and train.learning_rate
     weights = sum(variable.size for variable in trained_variables(flow).values())
-    cost = min(train.batch, _CPU_BATCH) * theory.volume + 2 * weights  # the optimizer spends two sites' work on each
+    cost = (
+        min(train.batch, CPU_TRAINING_BATCH) * theory.volume + 2 * weights
+    )  # the optimizer spends two sites' work on each
     return Trainer(
         flow,
         _loss(theory, ensemble),
@@ -122,7 +146,7 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
         batch=train.batch,
         learning_rate=train.learning_rate,
         seed=settings.seed,
-        first="zero_mode",
+        first=["zero_mode"],
         first_steps=train.zero_mode_steps or 0,
     )
 
@@ -130,14 +154,14 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
 def _loss(theory: Theory, source: Ensemble | None) -> Loss:
     if source is None:
         return reverse_kl(theory.action_pytree())
-    kept = source.fields(np.s_[:0]).shape[1]
+    kept = source.kept_shape[1]
     stride = math.ceil(4 * source.chains * kept * source.volume / _MAX_SAMPLE_BYTES)
-    phi = source.fields(np.s_[:, ::stride]).reshape(-1, *theory.field_shape)
-    phi = phi[np.isfinite(phi.reshape(len(phi), -1)[:, 0])]  # a merged file pads its shorter chains
+    phi = source.fields(np.s_[:, ::stride])
+    phi = phi[source.are_kept(phi)]
     return forward_kl(phi, action=theory.action_pytree(), translate=bool(theory.symmetry.homogeneous))
 
 
-def _train(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None]) -> None:
+def _take_steps(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None]) -> None:
     with job.meter("training") as show:
         try:
             while not trainer.done:

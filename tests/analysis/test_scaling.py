@@ -34,6 +34,11 @@ def test_a_feature_outside_the_range_is_unknown():
     assert "trusted couplings" in synthetic(0, np.array([-1.3, -1.2])).crossings()[0].coupling.reason
 
 
+def test_rows_may_lack_an_observable_or_a_further_term():
+    scan = Scan([{"shape": "4", "phi6": 0.5}, {"shape": "4", "h": 0.1}])
+    np.testing.assert_equal([scan["phi6"], scan["h"]], [[0.5, np.nan], [0, 0.1]])
+
+
 def test_untrusted_points_are_left_out_and_the_table_survives_a_file(tmp_path):
     scan = synthetic(0)
     scan.rows[4] |= {"binder": 0.1, "trusted": False}

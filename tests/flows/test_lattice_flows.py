@@ -125,7 +125,7 @@ def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
 def test_transfer_between_any_lattices_carries_the_shared_weights(small, large):
     old, new = flow_of(small, width=[2, 3, 4]), flow_of(large, width=[2, 3, 4])
     transfer(old, new, scale=1.0)
-    np.testing.assert_equal(*(get_arrays(flow.tiers[0].conditioner.shared) for flow in (old, new)))
+    np.testing.assert_equal(*(get_arrays(flow.tiers[0].conditioner.heads) for flow in (old, new)))
     assert all(np.isfinite(array).all() for array in get_arrays(new).values())
 
 
@@ -154,7 +154,7 @@ def test_transfer_gives_each_tap_to_the_same_offset_in_the_same_geometry():
 def test_stencils_are_matched_by_their_offsets_and_not_by_their_order():
     left, right, up, down, corner, absent = (0, -1), (0, 1), (1, 0), (-1, 0), (1, 1), (0, 0)
     old = np.array([[left, right, corner], [up, down, corner]])
-    network, column = match_stencils(old, 2 * np.array([[down, up, absent], [corner, right, (-3, 0)]]))
+    network, column, _ = match_stencils(old, 2 * np.array([[down, up, absent], [corner, right, (-3, 0)]]))
     assert (network.tolist(), column.tolist()) == ([1, 0], [[1, 0, -1], [2, 1, -1]])
 
 

@@ -58,9 +58,9 @@ def test_the_links_and_the_potential_of_a_custom_action_are_found():
         return jnp.sum(links + 0.5 * phi**4 + jnp.cos(2 * phi) - source * phi)
 
     theory, phi = lf.CustomAction((2, 5), action, "disorder"), rng.normal(size=(20, 2, 5)).clip(-2, 2)
-    terrain = explore(theory).terrain
-    assert terrain.faithful
-    assert np.ptp(terrain.local.action(phi) - theory.host_action()(phi)) < 0.01
+    barriers = explore(theory).barriers
+    assert barriers.faithful
+    assert np.ptp(barriers.local.action(phi) - theory.host_action()(phi)) < 0.01
 
 
 @pytest.mark.parametrize("name", BARRIERS)

@@ -38,7 +38,7 @@ def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, exac
     first_state = move.init(landscape.free, CHAINS)
 
     def update(k, carry):
-        target = Target(theory.action, jax.tree.map(jnp.asarray, landscape.terrain))
+        target = Target(theory.action, jax.tree.map(jnp.asarray, landscape.barriers))
         turn = Turn(jnp.ones(1, bool), jnp.ones(CHAINS, bool), jnp.zeros(()))
         phi, state, info = move.step(jax.random.fold_in(jax.random.key(0), k), *carry, target, turn)
         return phi, move.adapt(state, phi, info, turn.tuning_rate)

@@ -42,7 +42,7 @@ def test_segments_join_into_the_series_that_they_were_cut_from(chains, cuts):
     parts = [{"observables/x": x, "diagnostics/accepted": x > 0} for x in np.split(whole, sorted(cuts), axis=1)]
     stream = tempfile.TemporaryFile()  # noqa: SIM115
     with hdf5.create(stream) as file:
-        join(file, [Content(None, part) for part in parts])
+        join(file, [Content(None, part) for part in parts], beside={})
         np.testing.assert_array_equal(file["observables/x"], whole)
 
 

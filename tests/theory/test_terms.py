@@ -49,22 +49,15 @@ def test_every_observable_has_the_parity_that_it_declares_and_one_value_in_numpy
     theory = Phi4((3, 4), m2=-1.0, lam=2.0, **dict.fromkeys(FURTHER_TERMS, 0.01))
     definitions, terms = Observables(theory), theory.terms
 
-    def measured(phi):
-        batch = FieldBatch(phi, terms.action(phi), terms.virial().action(phi))
+    def measured(phi, spoil=0.0):
+        batch = FieldBatch(phi, terms.action(phi) + spoil, terms.virial().action(phi) + spoil)
         return {entry.name: entry.of_fields(batch) for entry in definitions.measured}
 
-    def plain_columns(phi):
-        seen = {}
-        definitions.columns(measured(phi), lambda plain: seen.update(plain) or {})
-        return seen
-
-    here, mirrored = plain_columns(PHI), plain_columns(-PHI)
-    for entry in definitions.averaged:
-        if entry.reported:
-            odd = entry.odd_part(here, terms) if entry.odd_part else 0
-            np.testing.assert_allclose(
-                (here[entry.name] - mirrored[entry.name]) / 2, odd, 1e-9, 1e-12, err_msg=entry.name
-            )
+    here, mirrored, spoilt = measured(PHI), measured(-PHI), measured(PHI, spoil=np.nan)
+    for entry in definitions.measured:
+        odd = entry.odd_part(here, terms) if entry.odd_part else 0
+        np.testing.assert_allclose((here[entry.name] - mirrored[entry.name]) / 2, odd, 1e-9, 1e-12, err_msg=entry.name)
+    assert [name for name in spoilt if np.isnan(spoilt[name]).any()] == ["action_density", "schwinger_dyson"]
     with jax.enable_x64(True):
         for name, value in jax.jit(measured)(PHI).items():
             np.testing.assert_allclose(value, here[name], err_msg=name)

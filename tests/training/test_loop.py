@@ -72,7 +72,7 @@ def test_a_restored_trainer_goes_on_bit_for_bit_and_an_open_length_repeats():
 
 
 def test_first_steps_move_only_the_named_parameters():
-    early = trainer(first="mean", first_steps=20)
+    early = trainer(first=["mean"], first_steps=20)
     for _ in range(4):
         early.advance()
     assert moments(early.model)[0] > 0.05

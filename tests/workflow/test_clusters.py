@@ -37,7 +37,7 @@ def test_a_signal_during_the_join_ends_every_rank_with_status_75(tmp_path, signa
     slow_join = """
 import lattice_flows.storage.joining as joining, lattice_flows.workflow.signals as signals
 signals._GRACE_SECONDS = 1
-joining.join = lambda *_: (print("joining", file=sys.stderr, flush=True), time.sleep(300))"""
+joining.join = lambda *_, **__: (print("joining", file=sys.stderr, flush=True), time.sleep(300))"""
     ranks = two_ranks(tmp_path, slow_join)
     assert "joining\n" in ranks[0].stderr
     for k in signalled:

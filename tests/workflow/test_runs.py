@@ -81,6 +81,14 @@ def test_a_finished_run_is_never_overwritten(finished):
     assert {path: path.read_bytes() for path in finished.iterdir()} == before
 
 
+def test_a_damaged_model_matters_only_when_there_is_more_to_draw(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    (folder / "model.h5").write_bytes(b"")
+    assert run(*TRAINED, "sample.draws=20000", out=folder).trusted
+    with pytest.raises(ValueError, match=r"model\.h5 is not a lattice_flows model"):
+        run(*TRAINED, "sample.draws=30000", out=folder)
+
+
 def test_two_jobs_on_one_folder(tmp_path):
     with locked(tmp_path):
         assert "another job is working" in command("run", *TRAINED, "--out", tmp_path, status=1)[1]

@@ -1,7 +1,8 @@
 """The interface of a move, and what all moves share.
 
 A move is a pure function of fields given as (chain, *lattice), which the sampler compiles. It knows nothing of
-measurements or files. A field whose action is not finite has no weight: no move goes to one, and any may leave one.
+measurements or files. A field whose action is not finite has no weight: no move goes to one, and the
+reference moves may leave one.
 """
 
 from abc import ABC, abstractmethod
@@ -16,16 +17,16 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from lattice_flows.theory import Action
 from lattice_flows.theory.gaussian import FreeField
-from lattice_flows.theory.landscape import Terrain
+from lattice_flows.theory.landscape import Barriers
 
 Phi = Float[Array, "chain *lattice"]
 
 
 class Target(NamedTuple):
-    """What the moves know of the theory. Only the reference moves get the terrain, and only proposals the flow."""
+    """What the moves know of the theory. The reference moves use the barriers, and proposals the flow."""
 
     action: Action
-    terrain: Terrain | None = None
+    barriers: Barriers | None = None
     flow: Any = None
 
 
@@ -38,7 +39,7 @@ class Turn(NamedTuple):
 
 
 class Move(ABC):
-    """A move's state is None, or a named tuple of arrays that begin with the chain. Files store it under `name`."""
+    """A move's state is None, or a pytree of arrays that begin with the chain. Files store it under `name`."""
 
     name: ClassVar[str]
 

@@ -49,7 +49,10 @@ class HybridMonteCarlo(Move):
     name = "hmc"
 
     def init(self, free: FreeField | None, chains: int) -> Tuning:
-        """Guess from the free field. For a fixed acceptance, the step must fall as V^(−1/4)."""
+        """Guess from the free field. For a fixed acceptance, the step must fall as V^(−1/4).
+
+        The factors, found by trial, only spare the warm-up some of its tuning.
+        """
         assert free is not None
         spectrum = free.spectrum
         step = math.sqrt(spectrum.min()) * min(0.7, 1.5 * spectrum.size**-0.25)
@@ -64,7 +67,10 @@ class HybridMonteCarlo(Move):
         return phi, state, info
 
     def adapt(self, state: Tuning, phi: Phi, info: Trajectory, rate: Array) -> Tuning:
-        """Each chain tunes its own step, so that one which a disordered start has thrown far out can come back."""
+        """Each chain tunes its own step, so that one which a disordered start has thrown far out can come back.
+
+        A change of the step moves the acceptance by about half as much, hence the factor 2.
+        """
         deviation = abs(magnetization(phi)) * math.sqrt(phi[0].size) - state.zero_mode_mean
         variance = jnp.stack([deviation**2, structure_factor(phi)], 1)
         return Tuning(

@@ -91,9 +91,9 @@ def propose(key: PRNGKeyArray, phi: Phi, log_weight: Array, target: Target, acti
     propose_key, accept_key = jax.random.split(key)
     proposed, log_q = target.flow.sample(propose_key, len(active) * len(phi))
     proposed = proposed.astype(phi.dtype)
-    weights = log_weight_of_proposed(target, proposed, log_q).reshape(len(active), len(phi))
-    source = accept(accept_key, log_weight, jnp.where(active[:, None], weights, -jnp.inf))
-    return Proposals(proposed, weights, source, phi, log_weight)
+    new_log_weight = log_weight_of_proposed(target, proposed, log_q).reshape(len(active), len(phi))
+    source = accept(accept_key, log_weight, jnp.where(active[:, None], new_log_weight, -jnp.inf))
+    return Proposals(proposed, new_log_weight, source, phi, log_weight)
 
 
 def accept(

@@ -16,11 +16,11 @@ class Jump(Move):
     name = "jump"
 
     def applies_to(self, target: Target) -> bool:
-        return target.terrain is not None and target.terrain.wells is not None
+        return target.barriers is not None and target.barriers.wells is not None
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Any]:
-        assert target.terrain is not None and target.terrain.wells is not None
-        wells, (goal_key, accept_key) = target.terrain.wells, jax.random.split(key)
+        assert target.barriers is not None and target.barriers.wells is not None
+        wells, (goal_key, accept_key) = target.barriers.wells, jax.random.split(key)
         wells_on = jax.random.randint(goal_key, (len(phi),), 1, len(wells.means))
         moved, log_det = wells.carry(phi.astype(float), wells_on)
         moved = moved.astype(phi.dtype)

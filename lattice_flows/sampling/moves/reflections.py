@@ -30,16 +30,16 @@ class Reflection(Move):
         """Return a flag for each site. Only the `share` of the candidates is to be tried."""
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, None]:
-        assert target.terrain is not None
+        assert target.barriers is not None
         centre_key, share_key, choice_key, accept_key = jax.random.split(key, 4)
-        terrain, f = target.terrain, batch_last(phi).astype(float)
-        centre = jax.random.choice(centre_key, terrain.centres, (len(phi),))
+        barriers, f = target.barriers, batch_last(phi).astype(float)
+        centre = jax.random.choice(centre_key, barriers.centres, (len(phi),))
         # The errors of a poor fit add up over the sites that move, so then anything from one site to all is tried.
-        share = jnp.where(terrain.faithful, 1, phi[0].size ** -jax.random.uniform(share_key, (len(phi),), float))
-        chosen = self.choose(choice_key, f, terrain.local, centre, share)
+        share = jnp.where(barriers.faithful, 1, phi[0].size ** -jax.random.uniform(share_key, (len(phi),), float))
+        chosen = self.choose(choice_key, f, barriers.local, centre, share)
         moved = batch_first(jnp.where(chosen, 2 * centre - f, f)).astype(phi.dtype)
-        if terrain.local.fitted:
-            left_out = gain(target.action, phi, moved) - gain(terrain.local.action, phi, moved)
+        if barriers.local.fitted:
+            left_out = gain(target.action, phi, moved) - gain(barriers.local.action, phi, moved)
             moved = select(passes(accept_key, left_out), moved, phi)
         return moved, None, None
 
