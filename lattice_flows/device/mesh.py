@@ -1,6 +1,6 @@
 """Arrays on all devices. One code path serves one device, many devices and many processes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,14 @@ def place(tree: Any, spec: PartitionSpec) -> Any:
         return jax.tree.map(placed, tree)
 
 
+def is_at_home(tree: Any) -> bool:
+    """Whether JAX is tracing none of these arrays, and all lie on a single device of the kind that it prefers."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    if jax.default_device.value is not None or any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return False
+    return all([device.platform for device in array.devices()] == [jax.default_backend()] for array in arrays)
+
+
 def per_device(count: int) -> int:
     """Return each device's share of so many chains or samples, rounded up."""
     return -(-count // jax.device_count())
@@ -62,6 +70,15 @@ def share_out(tree: Any) -> Any:
 def live_chains(share: int, chains: int) -> jax.Array:
     """Inside a sharded call, return which of this device's chains are not such copies."""
     return share * jax.lax.axis_index(AXIS) + jax.numpy.arange(share) < chains
+
+
+def shared_among_devices(function: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
+    """Apply a function to a stack that every device holds. Inside a sharded call, each does its part of the work."""
+    if AXIS not in jax.sharding.get_abstract_mesh().manual_axes:
+        return function(stack)
+    share = -(-len(stack) // jax.lax.axis_size(AXIS))
+    own = stack[(share * jax.lax.axis_index(AXIS) + np.arange(share)) % len(stack)]
+    return jax.lax.all_gather(function(own), AXIS, tiled=True)[: len(stack)]
 
 
 def to_host(tree: Any) -> Any:

@@ -27,20 +27,27 @@ def threefry(key: Array, counter: Array) -> tuple[Array, Array]:
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
-    """Draw from the key's stream, `skip` numbers in, by the Box–Muller method; the tails reach 6.6 σ."""
-    a, b = _bits(key, shape, skip)
+    """Draw from the key's stream, `skip` places in. Each place gives a number in each half of the first axis."""
+    half = ((shape[0] + 1) // 2, *shape[1:])
+    return jnp.concatenate(normal_pair(jax.random.key_data(key), _counters(half, skip), dtype))[: shape[0]]
+
+
+def normal_pair(raw_key: Array, counter: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Return the two numbers at each place of a stream, by the Box–Muller method; the tails reach 6.6 σ."""
+    a, b = threefry(raw_key, counter)
     radius = jnp.sqrt(-2 * jnp.log(_unit(a, dtype)))
-    return radius * _sine(b.astype(jnp.int32).astype(dtype) * (math.pi * 2.0**-32))
+    angle = b.astype(jnp.int32).astype(dtype) * (math.pi * 2.0**-32)  # within ±π/2
+    mirrored = jnp.where(a & 1 == 1, -radius, radius)  # the bit that the radius left gives the circle's other half
+    return radius * _sine(angle), mirrored * _sine(math.pi / 2 - abs(angle))
 
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     """Draw float32 numbers above 0. Small ones are resolved to 5·10⁻¹⁰, so that rare events get their right rate."""
-    return _unit(_bits(key, shape, 0)[0], jnp.float32)
+    return _unit(threefry(jax.random.key_data(key), _counters(shape, 0))[0], jnp.float32)
 
 
-def _bits(key: PRNGKeyArray, shape: tuple[int, ...], skip: int) -> tuple[Array, Array]:
-    counter = jnp.arange(skip, skip + math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    return threefry(jax.random.key_data(key), counter)
+def _counters(shape: tuple[int, ...], skip: int) -> Array:
+    return jnp.arange(skip, skip + math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
 def _unit(bits: Array, dtype: DTypeLike) -> Array:

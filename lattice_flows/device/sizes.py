@@ -15,6 +15,7 @@ SITES_IN_A_CALL = 2**21
 """What one device draws before the host gets a turn: about a tenth of a second on a CPU."""
 CPU_TRAINING_BATCH = 32
 """An accelerator's larger batch takes no longer than this one on a CPU."""
+_LANES = 16  # of a CPU's widest registers; fewer fields take as long
 
 
 def _on_cpu() -> bool:
@@ -23,7 +24,7 @@ def _on_cpu() -> bool:
 
 def busy_chains() -> int:
     """Return the number of chains that fills the vector lanes or the threads of all devices."""
-    return jax.device_count() * (8 if _on_cpu() else 128)
+    return jax.device_count() * (_LANES if _on_cpu() else 128)
 
 
 def sampling_batch(volume: int) -> int:
@@ -36,9 +37,14 @@ def sampling_batch(volume: int) -> int:
 def training_batch(volume: int) -> int:
     """Return the fields in one training step, over all devices. A small batch learns most from each field."""
     if _on_cpu():
-        return max(CPU_TRAINING_BATCH // (1 if volume <= 2048 else 2), 8 * jax.device_count())
+        return max(CPU_TRAINING_BATCH // (1 if volume <= 2048 else 2), _LANES * jax.device_count())
     sites = min(2**20, device_memory() // 2048)  # allowing 2,048 bytes for each site
     return jax.device_count() * int(np.clip(sites // volume, 16, 1024))
+
+
+def trial_batch(volume: int) -> int:
+    """Return the fields on which fused kernels are compared with plain JAX."""
+    return 32 if _on_cpu() else int(np.clip(2**21 // volume, 16, 1024))
 
 
 def round_cost(pieces: np.ndarray, sites: np.ndarray) -> np.ndarray:

@@ -15,10 +15,12 @@ from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.device.arrays import read_rows, site_sum
 from lattice_flows.flows import site
 from lattice_flows.flows.conditioner import Conditioner
+from lattice_flows.flows.fused import Pieces, Sweep
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.packing import Rounds
 from lattice_flows.flows.site import HeadWeights, SiteWeights, StencilWeights
 from lattice_flows.flows.variables import fixed
+from lattice_flows.kernels.backend import Backend
 
 SiteRows = Float[Array, "row batch"]
 ZERO_ROW, SIGN_ROW, FIRST_ROW = 0, 1, 2
@@ -41,10 +43,10 @@ class TierCoupling(nnx.Module):
     def __init__(
         self, conditioner: Conditioner, rounds: Rounds, row_of_site: np.ndarray, start: int, *, signed: bool
     ) -> None:
-        self.conditioner, self.start, self.signed = conditioner, start, signed
+        self.conditioner, self.start, self.signed, self.steps = conditioner, start, signed, rounds.steps
         rows = np.where(rounds.stencil == ABSENT, ZERO_ROW, row_of_site[rounds.stencil])
         if signed:
-            rows = np.pad(rows, ((0, 0), (0, 0), (1, 0), (0, 0)), constant_values=SIGN_ROW)
+            rows = np.pad(rows, ((0, 0), (0, 0), (0, 0), (1, 0)), constant_values=SIGN_ROW)
         self.rows, self.network = fixed(rows), fixed(rounds.network)
         self.is_padding = fixed(rounds.sites.reshape(-1, 1) == ABSENT)
         self.count = int((rounds.sites != ABSENT).sum())
@@ -54,12 +56,17 @@ class TierCoupling(nnx.Module):
         """The rows that this tier fills, padding included."""
         return slice(self.start, self.start + self.is_padding.size)
 
-    def draw(self, x: SiteRows, z: SiteRows, *, path: bool = False) -> tuple[SiteRows, Array]:
+    def draw(self, x: SiteRows, z: SiteRows, backend: Backend | None, *, path: bool = False) -> tuple[SiteRows, Array]:
         """Fill this tier's rows of x with sites made from the noise z; return x and their log-density.
 
         With `path`, the log-density depends on the weights only through the sites.
         """
-        function: Callable = partial(site.draw_for_path_gradient if path else site.draw, self.conditioner.stack)
+        differentiated = site.draw_for_path_gradient if path else site.draw
+        if backend:
+            return self._fused(
+                Sweep(backend, self.conditioner.stack, site.draw, differentiated, self.steps, self.start), x, z
+            )
+        function: Callable = partial(differentiated, self.conditioner.stack)
         if path:  # computing a site's features again is quicker than storing them for the gradient
             function = jax.checkpoint(function, prevent_cse=False)
         head = _first(self.conditioner.head_weights())
@@ -71,19 +78,33 @@ class TierCoupling(nnx.Module):
         x, log_q = jax.lax.scan(fill, x, self._rounds(z, together=False))
         return x, self._total(log_q)
 
-    def invert(self, x: SiteRows, *, together: bool = False) -> tuple[SiteRows, Array]:
+    def invert(self, x: SiteRows, backend: Backend | None, *, together: bool = False) -> tuple[SiteRows, Array]:
         """Return the noise behind this tier's sites, and their log-density given the earlier rows.
 
         `together` takes all rounds at once, which is faster for a small tier.
         """
+        if backend:
+            sweep = Sweep(backend, self.conditioner.stack, site.invert, site.invert, (sum(self.steps),))
+            return self._fused(sweep, x, x[self.span])
         function, head = partial(site.invert, self.conditioner.stack), _first(self.conditioner.head_weights())
         rounds = self._rounds(x[self.span], together=together)
         z, log_q = jax.lax.map(lambda one: self._apply(function, head, x, one), rounds)
         return z.reshape(-1, x.shape[1]), self._total(log_q)
 
+    def _fused(self, sweep: Sweep, x: SiteRows, inputs: SiteRows) -> tuple[SiteRows, Array]:
+        weights = SiteWeights(self.conditioner.stencil_weights(), self.conditioner.head_weights())
+        stencil = self.rows[...].reshape(-1, *self.rows.shape[2:])
+        if not self.conditioner.width:  # the tap on the neighbours' mean is shared among them
+            taps, neighbours = weights.stencil.taps, stencil.shape[2]
+            taps = jnp.concatenate([jnp.repeat(taps[..., :1] / neighbours, neighbours, 2), taps[..., 1:]], 2)
+            weights = weights._replace(stencil=weights.stencil._replace(taps=taps))
+        count = (~self.is_padding[...]).reshape(stencil.shape[:2]).sum(1, dtype=jnp.int32)
+        outputs, log_q = sweep(weights, Pieces(stencil, self.network[...].ravel(), count), x, inputs)
+        return outputs, log_q - self.count * LOG_SQRT_2PI
+
     def _rounds(self, inputs: SiteRows, *, together: bool) -> _Round:
         """Return all rounds, along a leading axis."""
-        network, rows = self.network[...], self.rows[...]
+        network, rows = self.network[...], self.rows[...].swapaxes(2, 3)
         if together:
             network, rows = (table.reshape(1, -1, *table.shape[2:]) for table in (network, rows))
         weights = jax.tree.map(lambda of_networks: of_networks[network], self.conditioner.stencil_weights())

@@ -19,7 +19,6 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from lattice_flows.bijections import StackSpec
-from lattice_flows.device import noise
 from lattice_flows.device.arrays import read_rows
 from lattice_flows.flows.base import Flow, PathSample, log_prior
 from lattice_flows.flows.conditioner import Conditioner, Sizes
@@ -29,6 +28,7 @@ from lattice_flows.flows.packing import check_partition, pack, rows_of_sites
 from lattice_flows.flows.plan import Tier, digest_of_tiers
 from lattice_flows.flows.variables import fixed, parameter
 from lattice_flows.flows.zero_mode import ZeroMode
+from lattice_flows.kernels.rows import normal, scaled_rows
 from lattice_flows.records import by_path
 from lattice_flows.theory.gaussian import FreeField
 
@@ -73,6 +73,10 @@ class Multiscale(Flow):
             self.tiers.append(TierCoupling(conditioner, rounds, row_of_site, first_row, signed=signed))
             first_row += rounds.sites.size
 
+    @property
+    def _kind(self) -> str:
+        return f"multiscale {self.tiers[0].conditioner.stack}"
+
     def _stored_layers(self) -> dict[str, nnx.Variable]:
         tiers = {f"tier{number}": tier.conditioner.stored() for number, tier in enumerate(self.tiers)}
         return ({} if self.symmetric else {"log_odds": self.log_odds}) | by_path(tiers)
@@ -90,14 +94,14 @@ class Multiscale(Flow):
         coarse, dtype = self.tiers[0], self.scale.dtype
 
         def white(rows: slice) -> Array:
-            return noise.normal(key, (rows.stop - rows.start, count), dtype, skip=rows.start * count)
+            return normal(self.backend, key, (rows.stop - rows.start, count), dtype, skip=rows.start * count)
 
         sites, log_q, sign = self._draw_coarse(white(slice(SIGN_ROW, coarse.span.stop)), path=path)
         x = jnp.zeros((self.tiers[-1].span.stop, count), dtype).at[coarse.span].set(sites)
         for tier in self.tiers[1:]:
-            x, tier_log_q = tier.draw(x, white(tier.span), path=path)
+            x, tier_log_q = tier.draw(x, white(tier.span), self.backend, path=path)
             log_q += tier_log_q
-        return read_rows(x, self.row_of_site[...]), log_q, sign
+        return scaled_rows(self.backend, x, self.row_of_site[...], self.scale[...]), log_q, sign
 
     def _draw_coarse(self, z: Array, *, path: bool) -> tuple[Array, Array, Array]:
         """Turn the first row of noise into the sign, and the others into the coarse sites."""
@@ -105,7 +109,7 @@ class Multiscale(Flow):
         threshold = 0 if self.symmetric else jax.scipy.special.ndtri(jax.nn.sigmoid(self.log_odds[0, 0]))
         sign, z = jnp.where(z[0] < threshold, 1, -1).astype(z.dtype), z[1:]
         moved, latent_log_det = self._move_zero_mode("latent", z)
-        rows, log_q = self.tiers[0].draw(_as_rows(sign, jnp.zeros_like(z)), moved)
+        rows, log_q = self.tiers[0].draw(_as_rows(sign, jnp.zeros_like(z)), moved, self.backend)
         sites, field_log_det = self._move_zero_mode("field", rows[FIRST_ROW:])
         if path:
             return sites, jax.lax.stop_gradient(self)._coarse_log_prob(sites), sign
@@ -117,7 +121,7 @@ class Multiscale(Flow):
         rows = _as_rows(jnp.zeros_like(x[0]), read_rows(x, self.site_of_row[...]))
         log_q = self._coarse_log_prob(rows[self.tiers[0].span])
         for tier in self.tiers[1:]:
-            log_q += tier.invert(rows)[1]
+            log_q += tier.invert(rows, self.backend)[1]
         return log_q
 
     def _coarse_log_prob(self, sites: Array) -> Array:
@@ -129,7 +133,7 @@ class Multiscale(Flow):
     def _component_log_prob(self, sites: Array, sign: Array) -> Array:
         """Return the joint log-density of a sign and the coarse sites."""
         sites, field_log_det = self._move_zero_mode("field", sites, inverse=True)
-        moved, log_q = self.tiers[0].invert(_as_rows(sign, sites), together=True)
+        moved, log_q = self.tiers[0].invert(_as_rows(sign, sites), self.backend, together=True)
         if self.zero_mode is not None and self.zero_mode.position == "latent":
             z, latent_log_det = self.zero_mode.inverse(moved)
             log_q += log_prior(z) - log_prior(moved) + latent_log_det

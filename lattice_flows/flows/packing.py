@@ -26,8 +26,9 @@ class Rounds(NamedTuple):
     """The tables of one tier, padded with ABSENT."""
 
     sites: np.ndarray  # (round, piece, site)
-    stencil: np.ndarray  # (round, piece, neighbour, site)
+    stencil: np.ndarray  # (round, piece, site, neighbour)
     network: np.ndarray  # (round, piece)
+    steps: tuple[int, ...]  # the number of pieces in each
 
 
 def pack(tier: Tier) -> Rounds:
@@ -36,11 +37,13 @@ def pack(tier: Tier) -> Rounds:
     groups = [[step[tier.network[step] == network] for network in np.unique(tier.network[step])] for step in steps]
     pieces, size = _cheapest_cut([np.array([len(group) for group in step]) for step in groups])
     pieces_of_steps = [np.concatenate([_in_rows_of(size, group) for group in step]) for step in groups]
-    member = np.concatenate([_in_rows_of(pieces, step) for step in pieces_of_steps])
+    rounds_of_steps = [_in_rows_of(pieces, step) for step in pieces_of_steps]
+    member = np.concatenate(rounds_of_steps)
     return Rounds(
         np.where(member == ABSENT, ABSENT, tier.sites[member]),
-        np.where(member[..., None] == ABSENT, ABSENT, tier.stencil[member]).swapaxes(2, 3),
+        np.where(member[..., None] == ABSENT, ABSENT, tier.stencil[member]),
         tier.network[member[..., 0]],
+        tuple(len(step) * pieces for step in rounds_of_steps),
     )
 
 

@@ -30,7 +30,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import stop_gradient
+from jax.lax import rsqrt, stop_gradient
 from jaxtyping import Float
 
 from lattice_flows.bijections import Affine, Stack, StackSpec
@@ -65,19 +65,28 @@ class SiteWeights(NamedTuple):
 
 def draw(stack: StackSpec, weights: SiteWeights, seen: Seen, z: PerSite) -> tuple[PerSite, PerSite]:
     """Return the value that standard normal noise gives each site, and its log-density, less log √2π."""
-    y, log_slope = bijection(stack, weights, seen).forward(z)
+    y, log_slope = move(stack, weights, seen, z)
     return y, log_normal(z) - log_slope
 
 
 def invert(stack: StackSpec, weights: SiteWeights, seen: Seen, y: PerSite) -> tuple[PerSite, PerSite]:
     """Return the noise behind each site's value, and the same log-density."""
-    z, log_slope = bijection(stack, weights, seen).inverse(y)
+    z, log_slope = move_back(stack, weights, seen, y)
     return z, log_normal(z) + log_slope
+
+
+def move(stack: StackSpec, weights: SiteWeights, seen: Seen, z: PerSite) -> tuple[PerSite, PerSite]:
+    """Return each site's image and the log of the slope, as a coupling layer needs them."""
+    return bijection(stack, weights, seen).forward(z)
+
+
+def move_back(stack: StackSpec, weights: SiteWeights, seen: Seen, y: PerSite) -> tuple[PerSite, PerSite]:
+    return bijection(stack, weights, seen).inverse(y)
 
 
 def draw_for_path_gradient(stack: StackSpec, weights: SiteWeights, seen: Seen, z: PerSite) -> tuple[PerSite, PerSite]:
     """Return what `draw` does, but with a log-density that depends on the weights only through the values."""
-    y, log_slope = bijection(stack, weights, seen).forward(z)
+    y, log_slope = move(stack, weights, seen, z)
     # One Newton step from z inverts the map at fixed weights, exactly to first order.
     frozen = bijection(stack, stop_gradient(weights), seen)
     z = z + (y - frozen.forward(z)[0]) * stop_gradient(jnp.exp(-log_slope))
@@ -90,7 +99,7 @@ def bijection(stack: StackSpec, weights: SiteWeights, seen: Seen) -> Stack:
     head, log_spread = weights.head, weights.stencil.log_spread
     odd, even = _features(weights.stencil, seen)
     u, v = dense(head.head_odd, odd), dense(head.head_even, *even)
-    t = 1 / jnp.sqrt(1 + u * u + v * v)
+    t = rsqrt(1 + u * u + v * v)
     *raw_odd, shift, centre = jnp.unstack(dense(head.out_odd, u * t, odd[:1]))
     *raw_even, log_scale = jnp.unstack(dense(head.out_even, t, *even))
     h = stack.build(raw_even, raw_odd)
@@ -104,7 +113,7 @@ def _features(weights: StencilWeights, seen: Seen) -> tuple[Array, list[Array]]:
     mean, u = convolved[:1], convolved[1:]
     if weights.odd is None or weights.even is None:
         return mean, []
-    t = 1 / jnp.sqrt(1 + u * u)
+    t = rsqrt(1 + u * u)
     is_first = np.arange(len(weights.odd))[:, None] == 0
     return dense(weights.odd, u * t) + mean * is_first, [dense(weights.even, t - _TYPICAL_T)]
 

@@ -17,6 +17,7 @@ from jaxtyping import PRNGKeyArray
 from lattice_flows.device.compiling import on_chains
 from lattice_flows.device.streams import stream
 from lattice_flows.device.trees import Packed
+from lattice_flows.flows.base import accelerated
 from lattice_flows.records import below, by_path
 from lattice_flows.sampling.algorithms import HMC, AuditSize
 from lattice_flows.sampling.excursions import Scout
@@ -106,7 +107,7 @@ def check_consistency(theory: Theory, flow: Any, instruments: Instruments) -> No
 
 
 def _problem(theory: Theory, flow: Any, instruments: Instruments) -> Packed:
-    return Packed.of((Target(theory.action_pytree(), flow=flow), instruments))
+    return Packed.of((Target(theory.action_pytree(), None, accelerated(flow), instruments.backend), instruments))
 
 
 def _weigh(objects: tuple[Target, Instruments], key: PRNGKeyArray, given: Phi) -> _Weighed:

@@ -12,6 +12,9 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from lattice_flows.device.user_code import wrapped
+from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.choice import backend_for_sums
+from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.sampling.moves.base import Phi, select
 from lattice_flows.sampling.moves.hmc import Trajectory
 from lattice_flows.sampling.moves.proposals import Proposals
@@ -39,16 +42,22 @@ class Instruments(NamedTuple):
     action: Action
     standard: tuple[Measured, ...]
     own: OwnObservables
+    backend: Backend | None = None
 
     @classmethod
     def of(cls, theory: Theory, standard: Sequence[Measured], own: OwnObservables) -> Instruments:
-        return cls(theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()})
+        return cls(
+            theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()}, backend_for_sums()
+        )
 
     @property
     def names(self) -> set[str]:
         return {entry.name for entry in self.standard} | set(self.own)
 
     def read(self, phi: Phi) -> Measurement:
+        return with_fused_sums(self.backend, self._read, phi)
+
+    def _read(self, phi: Phi) -> Measurement:
         exact = phi.astype(float)
         action, virial = jax.jvp(self.action, (exact,), (exact,))
         values = {entry.name: entry.of_fields(FieldBatch(phi, action, virial)) for entry in self.standard}

@@ -11,6 +11,7 @@ from lattice_flows.device.compiling import compile_to_fit
 from lattice_flows.device.mesh import all_devices, per_device, precise, share_out, to_host
 from lattice_flows.device.sizes import SITES_IN_A_CALL
 from lattice_flows.device.trees import Packed, from_named, named
+from lattice_flows.flows.base import accelerated
 from lattice_flows.sampling.algorithms import Algorithm
 from lattice_flows.sampling.block import ChainState, Program, run_block, schedule
 from lattice_flows.sampling.moves.base import Target
@@ -57,7 +58,8 @@ class Sampler:
         thin: int,
     ) -> None:
         self._key, self._chains, self._thermalization, self._thin = key, chains, thermalization, thin
-        target = Target(theory.action_pytree(), landscape and landscape.barriers, flow if algorithm.uses_flow else None)
+        flow = accelerated(flow) if algorithm.uses_flow else None
+        target = Target(theory.action_pytree(), landscape and landscape.barriers, flow, instruments.backend)
         self._problem = Packed.of((target, instruments))
         self._start = _starting_state(theory, algorithm, instruments, landscape, np.random.default_rng(key), chains)
         state, share = self.start(), per_device(chains)
@@ -137,7 +139,7 @@ def _starting_state(
     phi: Any = landscape.starting_fields(rng, chains) if landscape else np.zeros((chains, *theory.field_shape))
     phi = phi.astype(np.float32)
     with precise():
-        like = jax.eval_shape(instruments.read, phi)
+        like = jax.eval_shape(instruments._replace(backend=None).read, phi)
     unmeasured = jax.tree.map(lambda array: np.full(array.shape, np.inf), like)
     moves = {move.name: move.init(landscape.free if landscape else None, chains) for move in schedule(algorithm)}
     return ChainState(phi, moves, unmeasured, Sums.zeros(chains, theory.shape))

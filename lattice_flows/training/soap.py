@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from lattice_flows.device.linear_algebra import eigenvectors
+from lattice_flows.device.mesh import shared_among_devices
 
 _MAX_SIDE = 256  # a longer side is left unrotated: its eigenvectors would cost more than they gain
 _SMALL_SIDE = 16  # matrices up to this size are padded into one stack, which compiles far sooner than many
@@ -73,7 +74,7 @@ def refresh_bases(state: SoapState) -> SoapState:
 
 def _eigenvectors(matrices: Array, previous: Array) -> Array:
     """Where the solver fails, which it reports as NaN, the previous basis stays."""
-    found = eigenvectors(matrices)
+    found = shared_among_devices(eigenvectors, matrices)
     return jnp.where(jnp.isfinite(found).all((1, 2), keepdims=True), found, previous)
 
 

@@ -16,12 +16,12 @@ from lattice_flows.device.compiling import KEEP_BARRIERS, compile_to_fit
 from lattice_flows.device.mesh import AXIS, SHARED, all_devices, per_device, place, precise
 from lattice_flows.device.streams import device_key
 from lattice_flows.device.trees import Packed
-from lattice_flows.flows.base import trained_variables
+from lattice_flows.flows.base import accelerated, trained_variables
 from lattice_flows.training.losses import Loss
 from lattice_flows.training.soap import SoapState, refresh_bases, scale_by_soap
 
 STEPS_IN_A_CALL = 5
-"""The optimizer's bases are refreshed once in each call. They change slowly, and eigenvectors are dear."""
+_SLOWER_REFRESH = (20, 40, 120)  # calls; the eigenvectors of the optimizer's bases cost more than five steps
 _MAX_GRADIENT = 1e15  # its square must be finite in float32
 
 
@@ -40,7 +40,7 @@ class Stepper:
         params = [variable.get_value() for variable in variables.values()]
         self.names, self._key, self._parts = list(variables), key, nnx.split(model)
         self.initial: Learnt = place(Learnt(params, scale_by_soap().init(params)), SHARED)
-        self._problem = Packed.of((self._parts, loss), source=model)
+        self._problem = Packed.of((nnx.split(accelerated(model, for_gradients=True)), loss), source=model)
         rates = np.zeros((STEPS_IN_A_CALL, len(params)))
 
         def lower(share: int) -> jax.stages.Lowered:
@@ -98,4 +98,12 @@ def _on_one_device(
 
     learnt, losses = jax.lax.scan(step, learnt, (first_step + jnp.arange(STEPS_IN_A_CALL), rates))
     losses = jax.lax.all_gather(losses, AXIS, axis=1, tiled=True)
-    return learnt._replace(optimizer=refresh_bases(learnt.optimizer)), losses
+    optimizer = jax.lax.cond(
+        _is_due(first_step // STEPS_IN_A_CALL + 1), refresh_bases, lambda old: old, learnt.optimizer
+    )
+    return learnt._replace(optimizer=optimizer), losses
+
+
+def _is_due(calls: Array) -> Array:
+    """Whether to refresh the bases: at first after each call, and then as they settle after every 2nd, 4th and 8th."""
+    return calls % (1 << (calls >= jnp.array(_SLOWER_REFRESH)).sum()) == 0

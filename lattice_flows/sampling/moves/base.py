@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
+from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.theory import Action
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.landscape import Barriers
@@ -28,6 +30,16 @@ class Target(NamedTuple):
     action: Action
     barriers: Barriers | None = None
     flow: Any = None
+    backend: Backend | None = None
+
+    def exact_action(self, phi: Phi) -> Float[Array, " chain"]:
+        """Return S in float64."""
+        return in_float64(self.action, self.backend)(phi)
+
+
+def in_float64(action: Action, backend: Backend | None) -> Action:
+    """Return the action as it is needed for a Metropolis test. It cannot be differentiated."""
+    return partial(with_fused_sums, backend, lambda phi: action(phi.astype(float)))
 
 
 class Turn(NamedTuple):
@@ -93,9 +105,9 @@ def select(choice: Bool[Array, " #chain"], new: Array, old: Array) -> Array:
     return jnp.where(jnp.reshape(choice, (-1,) + (1,) * (new.ndim - 1)), new, old)
 
 
-def gain(action: Action, old: Phi, new: Phi) -> Float[Array, " chain"]:
-    """Return S(old) − S(new), in float64."""
-    before, after = (action(phi.astype(float)) for phi in (old, new))
+def gain(exact_action: Action, old: Phi, new: Phi) -> Float[Array, " chain"]:
+    """Return S(old) − S(new)."""
+    before, after = exact_action(old), exact_action(new)
     return jnp.where(jnp.isfinite(after), jnp.where(jnp.isfinite(before), before - after, jnp.inf), -jnp.inf)
 
 

@@ -76,13 +76,13 @@ class FlowAfterOthers(Move):
 
 def log_weight_of_given(target: Target, phi: Phi, log_q: Any = None) -> Float[Array, " chain"]:
     """Return +inf where q vanishes or cannot be evaluated: no proposal could return there, so none may leave."""
-    log_weight = -target.action(phi.astype(float)) - (target.flow.log_prob(phi) if log_q is None else log_q)
+    log_weight = -target.exact_action(phi) - (target.flow.log_prob(phi) if log_q is None else log_q)
     return jnp.where(jnp.isfinite(log_weight), log_weight, jnp.inf)
 
 
 def log_weight_of_proposed(target: Target, phi: Phi, log_q: Array) -> Float[Array, " chain"]:
     """Return −inf where the weight is not finite, which no chain accepts."""
-    log_weight = -target.action(phi.astype(float)) - log_q
+    log_weight = -target.exact_action(phi) - log_q
     return jnp.where(jnp.isfinite(log_weight), log_weight, -jnp.inf)
 
 

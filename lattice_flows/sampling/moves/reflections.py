@@ -39,7 +39,8 @@ class Reflection(Move):
         chosen = self.choose(choice_key, f, barriers.local, centre, share)
         moved = batch_first(jnp.where(chosen, 2 * centre - f, f)).astype(phi.dtype)
         if barriers.local.fitted:
-            left_out = gain(target.action, phi, moved) - gain(barriers.local.action, phi, moved)
+            fitted = target._replace(action=barriers.local.action)
+            left_out = gain(target.exact_action, phi, moved) - gain(fitted.exact_action, phi, moved)
             moved = select(passes(accept_key, left_out), moved, phi)
         return moved, None, None
 

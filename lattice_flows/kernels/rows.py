@@ -1,0 +1,68 @@
+"""Arrays of (row, batch) that XLA makes slowly on a CPU: white noise, and rows in another order."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from lattice_flows.device import noise
+from lattice_flows.device.arrays import read_rows
+from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.numbers import Number, convert
+from lattice_flows.kernels.program import Kernel, Memory, Numbers
+from lattice_flows.kernels.unrolling import apply
+
+
+def normal(
+    backend: Backend | None, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike, skip: int = 0
+) -> Array:
+    """Return what `noise.normal` does."""
+    if backend is None or backend.trusts_xla:
+        return noise.normal(key, shape, dtype, skip=skip)
+    rows, batch = shape
+    half = (rows + 1) // 2
+    shared = {"key": jax.random.key_data(key), "sizes": np.array([half, batch, skip], np.int32)}
+    return backend.launch(_normal, [1], shared=shared, read={}, changed={"z": jnp.zeros((2 * half, batch), dtype)})[0][
+        :rows
+    ]
+
+
+def _normal(kernel: Kernel, *, key: Memory, sizes: Memory, z: Memory) -> None:
+    half, batch, skip = sizes[0], sizes[1], sizes[2]
+
+    def one_pair(row: Number, _: Numbers) -> None:
+        counter = convert(skip + row * batch + kernel.field, np.uint32)
+        z[row], z[half + row] = apply(kernel, partial(noise.normal_pair, dtype=np.float32), (key[0], key[1]), counter)
+
+    kernel.loop(half, one_pair)
+
+
+def scaled_rows(backend: Backend | None, x: Array, rows: Array, scale: Array) -> Array:
+    """Return scale · x[rows]."""
+    if backend is None or backend.trusts_xla:
+        return scale * read_rows(x, rows)
+    return _scaled_rows(backend, x, rows, scale)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scaled_rows(backend: Backend, x: Array, rows: Array, scale: Array) -> Array:
+    shared = {"count": np.array([len(rows)], np.int32), "rows": rows, "scale": scale[None]}
+    return backend.launch(
+        _copy, [1], shared=shared, read={"x": x}, changed={"y": jnp.zeros((len(rows), x.shape[1]), x.dtype)}
+    )[0]
+
+
+@_scaled_rows.defjvp
+def _scaled_rows_jvp(_: Backend, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(partial(scaled_rows, None), primals, tangents)
+
+
+def _copy(kernel: Kernel, *, count: Memory, rows: Memory, scale: Memory, x: Memory, y: Memory) -> None:
+    def one_row(row: Number, _: Numbers) -> None:
+        y[row] = scale[0] * x[rows[row]]
+
+    kernel.loop(count[0], one_row)

@@ -1,0 +1,177 @@
+"""Running a JAX function on a kernel's numbers: JAX traces it, and each step is then taken entry by entry."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from lattice_flows.kernels import elementary
+from lattice_flows.kernels.numbers import (
+    DTYPES,
+    OPERATIONS,
+    Number,
+    bitcast,
+    compute,
+    constant,
+    constants,
+    convert,
+    each,
+    in_any_lane,
+    select,
+    spread,
+)
+from lattice_flows.kernels.program import Kernel, Numbers, Unsupported
+from lattice_flows.kernels.rearranging import REARRANGEMENTS
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "eval_jaxpr")
+IDENTITIES = ("stop_gradient", "optimization_barrier", "copy")
+_KINDS = {"div": "f", "abs": "f"} | dict.fromkeys(("shift_left", "shift_right_logical", "shift_right_arithmetic"), "iu")
+"""The kinds of number that an operation takes, where it does not take all. LLVM leaves n/0 undefined."""
+_NO_KERNEL: Any = None  # only loops and matrix products need one
+_REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min", "reduce_and": "and", "reduce_or": "or"}
+
+
+def apply(kernel: Kernel, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a JAX function on pytrees of numbers, or of NumPy arrays of numbers. The results are such arrays."""
+    arrays, tree = jax.tree.flatten(jax.tree.map(lambda leaf: np.asarray(leaf, object), arguments))
+    like = [jax.ShapeDtypeStruct(a.shape, a.flat[0].dtype if a.size else np.float32) for a in arrays]
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(like))
+    return jax.tree.structure(results).unflatten(_evaluate(kernel, traced, *arrays))
+
+
+def called_by(equation: JaxprEqn) -> Any:
+    """Return the traced function that an equation merely calls, or None."""
+    is_call = equation.primitive.name in _CALLS
+    return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
+
+
+def _evaluate(kernel: Kernel, traced: Any, *arguments: np.ndarray) -> list[np.ndarray]:
+    jaxpr, fixed = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    values |= {name: constants(value, name.aval.dtype) for name, value in zip(jaxpr.constvars, fixed, strict=True)}
+
+    def read(name: Any) -> np.ndarray:
+        return constants(name.val, name.aval.dtype) if isinstance(name, Literal) else values[name]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _step(kernel, equation, list(map(read, equation.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _step(kernel: Kernel, equation: JaxprEqn, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
+    name, params = equation.primitive.name, equation.params
+    if (called := called_by(equation)) is not None:
+        return _evaluate(kernel, called, *inputs)
+    if name in IDENTITIES:
+        return inputs
+    if name in REARRANGEMENTS:
+        return REARRANGEMENTS[name](*inputs, **params)
+    if name in _REDUCTIONS:
+        return [_reduced(_REDUCTIONS[name], inputs[0], params["axes"])]
+    if name == "dot_general":
+        return [_product(kernel, *inputs, dimension_numbers=params["dimension_numbers"])]
+    if name == "cond":
+        outcomes = [_evaluate(kernel, branch, *inputs[1:]) for branch in params["branches"]]
+        return [each(_choose, inputs[0], *cases) for cases in zip(*outcomes, strict=True)]
+    if name == "while":
+        return _while(kernel, inputs, **params)
+    return [each(entrywise(equation), *inputs)]
+
+
+def entrywise(equation: JaxprEqn) -> Callable[..., Number]:
+    """Return what an equation that acts on each entry alone does to numbers. Raise for any other."""
+    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    if not all(array.aval.dtype in DTYPES for array in (*equation.invars, *equation.outvars)):  # type: ignore[attr-defined]
+        raise Unsupported(f"a kernel cannot compute {name} in {dtype}")
+    if name in OPERATIONS and equation.invars[0].aval.dtype.kind in _KINDS.get(name, "biuf"):  # type: ignore[attr-defined]
+        return partial(compute, name)
+    if name in elementary.FUNCTIONS and dtype == np.float32:
+        return lambda x: _evaluate(_NO_KERNEL, _traced_elementary(name), np.asarray(x, object))[0][()]
+    others: dict[str, Callable[..., Number]] = {
+        "add_any": partial(compute, "add"),
+        "square": lambda x: x * x,
+        "integer_pow": lambda x: _power(x, equation.params["y"]),
+        "sign": lambda x: select(x < 0, constant(-1, dtype), select(constant(0, dtype) < x, constant(1, dtype), x)),
+        "is_finite": lambda x: compute("abs", x) < math.inf,
+        "select_n": _choose,
+    }
+    old = equation.invars[0].aval.dtype if equation.invars else dtype  # type: ignore[attr-defined]
+    if old.kind != "f" or dtype.kind in "fb":  # back ends differ on a real that is too large for a whole number
+        others["convert_element_type"] = lambda x: convert(x, dtype)
+    if old.itemsize == dtype.itemsize:
+        others["bitcast_convert_type"] = lambda x: bitcast(x, dtype)
+    if name not in others:
+        raise Unsupported(f"a kernel cannot compute {name} in {dtype}")
+    return others[name]
+
+
+@cache
+def _traced_elementary(name: str) -> Any:
+    return jax.make_jaxpr(elementary.FUNCTIONS[name])(np.float32(0))
+
+
+def _power(x: Number, exponent: int) -> Number:
+    if exponent < 0:
+        return compute("div", constant(1, x.dtype), _power(x, -exponent))
+    if exponent < 2:
+        return x if exponent else constant(1, x.dtype)
+    root = _power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def _choose(which: Number, *cases: Number) -> Number:
+    if which.dtype == bool:
+        return select(which, cases[1], cases[0])
+    return reduce(lambda later, k: select(which < k + 1, cases[k], later), reversed(range(len(cases) - 1)), cases[-1])
+
+
+def _reduced(op: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    x = np.moveaxis(x, axes, range(len(axes)))
+    return np.asarray(reduce(partial(each, partial(compute, op)), x.reshape(-1, *x.shape[len(axes) :])), object)
+
+
+def _product(kernel: Kernel, left: np.ndarray, right: np.ndarray, *, dimension_numbers: Any) -> np.ndarray:
+    """Multiply matrices. All sums advance together, so that each input is used up at once and no sum waits."""
+    (left_axes, right_axes), batch_axes = dimension_numbers
+    if any(batch_axes):
+        raise Unsupported("a kernel cannot multiply stacks of matrices")
+    left, right = (np.moveaxis(x, axes, range(len(axes))) for x, axes in ((left, left_axes), (right, right_axes)))
+    terms, shape = math.prod(left.shape[: len(left_axes)]), left.shape[len(left_axes) :] + right.shape[len(left_axes) :]
+
+    def plus_product(total: Number, a: Number, b: Number) -> Number:
+        return total if a.is_constant(0) or b.is_constant(0) else kernel.place(total) + a * b
+
+    total = constants(0, left.flat[0].dtype)
+    for column, row in zip(left.reshape(terms, -1), right.reshape(terms, -1), strict=True):
+        total = each(plus_product, total, column[:, None], row)
+    return total.reshape(shape)
+
+
+def _while(
+    kernel: Kernel, inputs: list[np.ndarray], *, cond_nconsts: int, cond_jaxpr: Any, body_nconsts: int, body_jaxpr: Any
+) -> list[np.ndarray]:
+    """Go on while any field needs it. One that has finished keeps its state."""
+    for_condition, for_body = inputs[:cond_nconsts], inputs[cond_nconsts : cond_nconsts + body_nconsts]
+    start = inputs[cond_nconsts + body_nconsts :]
+
+    def flat(arrays: Sequence[np.ndarray]) -> list[Number]:
+        return [spread(number) for array in arrays for number in array.flat]
+
+    def shaped(numbers: Numbers) -> list[np.ndarray]:
+        entries = iter(numbers)
+        return [each(lambda _: next(entries), array) for array in start]
+
+    def goes_on(numbers: Numbers) -> Number:
+        return _evaluate(kernel, cond_jaxpr, *for_condition, *shaped(numbers))[0][()]
+
+    def turn(state: Numbers) -> Numbers:
+        old = state[1:]
+        new = flat(_evaluate(kernel, body_jaxpr, *for_body, *shaped(old)))
+        new = list(map(partial(select, goes_on(old)), new, old, strict=True))
+        return [in_any_lane(goes_on(new)), *new]
+
+    return shaped(kernel.repeat(turn, [in_any_lane(goes_on(flat(start))), *flat(start)])[1:])
