@@ -47,6 +47,11 @@ def trial_batch(volume: int) -> int:
     return 32 if _on_cpu() else int(np.clip(2**21 // volume, 16, 1024))
 
 
+def steps_in_a_turn() -> int:
+    """Return how many steps of a scan over the draws to compile as one. On an accelerator, each turn is a launch."""
+    return 1 if _on_cpu() else 32
+
+
 def round_cost(pieces: np.ndarray, sites: np.ndarray) -> np.ndarray:
     """Return the time of one turn of a flow's loop, over so many pieces of so many sites, in units of one site's.
 

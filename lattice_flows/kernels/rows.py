@@ -21,7 +21,7 @@ def normal(
     backend: Backend | None, key: PRNGKeyArray, shape: tuple[int, int], dtype: DTypeLike, skip: int = 0
 ) -> Array:
     """Return what `noise.normal` does."""
-    if backend is None or backend.trusts_xla:
+    if backend is None or backend.trusts_xla or dtype != np.float32:
         return noise.normal(key, shape, dtype, skip=skip)
     rows, batch = shape
     half = (rows + 1) // 2

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from lattice_flows.device.mesh import AXIS, SHARED, SPLIT, live_chains
+from lattice_flows.device.mesh import SHARED, SPLIT, live_chains
 from lattice_flows.device.streams import device_key
 from lattice_flows.device.trees import Packed
 from lattice_flows.sampling.algorithms import Algorithm
@@ -22,7 +22,7 @@ from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn
 from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
 from lattice_flows.sampling.moves.proposals import FlowAfterOthers, FlowAlone
 from lattice_flows.sampling.moves.reference import REFERENCE_MOVES
-from lattice_flows.sampling.recording import Measurement, Sums, record_proposals, record_trajectory
+from lattice_flows.sampling.recording import SPECTRUM_STRIDE, Measurement, Sums, record_proposals, record_trajectory
 from lattice_flows.sampling.results import Draws
 
 
@@ -34,7 +34,7 @@ class Program(NamedTuple):
     chains: int  # that count; any further ones only fill the last devices
     draws: int  # of each chain in a sweep; a power of two
     sweeps: int  # in a call
-    stride: int  # draws between the fields that a call returns; it divides `draws` and SPECTRUM_STRIDE
+    stride: int  # draws between the fields that a call returns, or 0 for none; it divides `draws`
 
 
 class ChainState(NamedTuple):
@@ -67,7 +67,7 @@ def run_block(
         partial(_on_one_device, program),
         mesh=program.mesh,
         in_specs=(SHARED, SHARED, SPLIT, SHARED),
-        out_specs=(SPLIT, PartitionSpec(None, AXIS)),
+        out_specs=SPLIT,
         check_vma=False,
     )
     return on_devices(problem, raw_key, state, span)
@@ -91,8 +91,15 @@ def _on_one_device(
             trajectory, proposals = infos[HybridMonteCarlo.name], infos.get(FlowAfterOthers.name)
             draws, held = record_trajectory(instruments, phi, trajectory, proposals)
         else:
-            draws, held = record_proposals(instruments, infos[FlowAlone.name], state.last, program.stride)
-        sums = state.sums.plus(held.slice_power, draws.phi, numbers, counted=active & (numbers >= 0))
+            draws, held = record_proposals(instruments, infos[FlowAlone.name], state.last)
+
+        def fields(stride: int) -> Array:
+            if program.algorithm.uses_reference_moves:
+                return phi[None]
+            return infos[FlowAlone.name].held_fields(stride)
+
+        sums = state.sums.plus(held.slice_power, fields(SPECTRUM_STRIDE), numbers, counted=active & (numbers >= 0))
+        draws = draws._replace(phi=fields(program.stride) if program.stride else None)
         return ChainState(phi, moves, jax.tree.map(lambda series: series[-1], held), sums), draws
 
     def add_sweep(k: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
@@ -103,7 +110,7 @@ def _on_one_device(
     _, like = sweep.eval_shape(state, first_sweep)
     empty = jax.tree.map(lambda part: jnp.zeros((program.sweeps, *part.shape), part.dtype), like)
     state, draws = jax.lax.fori_loop(0, stop_sweep - first_sweep, add_sweep, (state, empty))
-    return state, jax.tree.map(lambda series: series.reshape(-1, *series.shape[2:]), draws)
+    return state, jax.tree.map(lambda series: series.reshape(-1, *series.shape[2:]).swapaxes(0, 1), draws)
 
 
 def _make_moves(

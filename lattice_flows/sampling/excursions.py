@@ -22,6 +22,7 @@ from scipy.special import logsumexp
 from lattice_flows.device.arrays import batch_first, batch_last
 from lattice_flows.device.compiling import on_chains
 from lattice_flows.device.trees import Packed
+from lattice_flows.sampling.moves.base import Target
 from lattice_flows.sampling.moves.hmc import Tuning, trajectory
 from lattice_flows.sampling.results import SITE, SLAB
 from lattice_flows.theory import Action, Theory
@@ -117,7 +118,7 @@ def _raise_walls(
         def blend(phi: Array) -> Array:
             return (1 - stages[k]) * action(phi) + stages[k] * action(sign * phi + shift)
 
-        phi, _ = trajectory(jax.random.fold_in(key, k), phi, blend, tuning.step, leapfrogs)
+        phi, _ = trajectory(jax.random.fold_in(key, k), phi, Target(blend), tuning.step, leapfrogs)
         exact = phi.astype(float)
         return phi, work + (stages[k + 1] - stages[k]) * (action(sign * exact + shift) - action(exact))
 

@@ -1,6 +1,5 @@
 """Measuring the chains while they run, so that analysis needs no stored field."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from lattice_flows.device.sizes import steps_in_a_turn
 from lattice_flows.device.user_code import wrapped
 from lattice_flows.kernels.backend import Backend
 from lattice_flows.kernels.choice import backend_for_sums
@@ -81,39 +81,34 @@ class Sums(NamedTuple):
         return cls(np.zeros((chains, max(shape) // 2 + 1)), np.zeros((chains, *momenta)), np.zeros(chains, int))
 
     def plus(self, slices: Array, phi: Array, numbers: Array, counted: Bool[Array, " draw"]) -> Sums:
-        """Add the counted draws one at a time, so that rounding does not depend on where a run was cut.
+        """Add the counted draws. `phi` holds every SPECTRUM_STRIDE-th of them, beginning with the first."""
+        due = (counted & (numbers % SPECTRUM_STRIDE == 0))[::SPECTRUM_STRIDE]
 
-        `phi` holds evenly spaced draws, and among them all those whose number SPECTRUM_STRIDE divides.
-        """
+        def with_modes() -> Array:
+            power = mode_power(phi.reshape(-1, *phi.shape[2:])).reshape(len(phi), *self.mode_power.shape)
+            return _added_in_turn(self.mode_power, power, due)
 
-        def add_slices(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
-            power, counts = draw
-            return select(counts, total + power, total), None
-
-        def add_modes(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
-            fields, counts = draw
-            return jax.lax.cond(counts, lambda: total + mode_power(fields), lambda: total), None
-
-        due = (counted & (numbers % SPECTRUM_STRIDE == 0))[:: math.gcd(len(numbers), SPECTRUM_STRIDE)]
-        return Sums(
-            jax.lax.scan(add_slices, self.slice_power, (slices, counted))[0],
-            jax.lax.scan(add_modes, self.mode_power, (phi[:: len(phi) // len(due)], due))[0],
-            self.mode_count + due.sum(),
-        )
+        is_always_due = len(numbers) >= SPECTRUM_STRIDE
+        modes = with_modes() if is_always_due else jax.lax.cond(due[0], with_modes, lambda: self.mode_power)
+        return Sums(_added_in_turn(self.slice_power, slices, counted), modes, self.mode_count + due.sum())
 
 
-def record_proposals(
-    instruments: Instruments, proposals: Proposals, before: Measurement, stride: int
-) -> tuple[Draws, Measurement]:
-    """Record a step of the flow alone, with every `stride`-th field. A rejection repeats the measurement before it."""
+def _added_in_turn(total: Array, terms: Array, counted: Bool[Array, " draw"]) -> Array:
+    """Add one draw at a time, so that rounding does not depend on where a run was cut."""
+
+    def add(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+        term, counts = draw
+        return select(counts, total + term, total), None
+
+    return jax.lax.scan(add, total, (terms, counted), unroll=steps_in_a_turn())[0]
+
+
+def record_proposals(instruments: Instruments, proposals: Proposals, before: Measurement) -> tuple[Draws, Measurement]:
+    """Record a step of the flow alone. A rejection repeats the measurement before it."""
     proposed = instruments.read(proposals.phi)
     held = jax.tree.map(proposals.held, proposed, before)
     draws = Draws(
-        held.observables,
-        _of_proposals(instruments, proposed, proposals),
-        proposals.log_weight,
-        proposals.accepted,
-        phi=proposals.held(proposals.phi, proposals.start, slice(None, None, stride)),
+        held.observables, _of_proposals(instruments, proposed, proposals), proposals.log_weight, proposals.accepted
     )
     return draws, held
 
@@ -124,7 +119,7 @@ def record_trajectory(
     """Record one draw that began with the reference moves, and ended on the fields `phi`."""
     as_one_draw = partial(jax.tree.map, lambda array: array[None])
     held, accepted = as_one_draw(instruments.read(phi)), as_one_draw(trajectory.accepted)
-    draws = Draws(held.observables, {}, jnp.full(accepted.shape, jnp.nan), accepted, accepted, phi=as_one_draw(phi))
+    draws = Draws(held.observables, {}, jnp.full(accepted.shape, jnp.nan), accepted, accepted)
     if proposals is not None:
         draws = draws._replace(
             proposals=_of_proposals(instruments, instruments.read(proposals.phi), proposals),

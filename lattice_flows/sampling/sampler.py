@@ -15,7 +15,7 @@ from lattice_flows.flows.base import accelerated
 from lattice_flows.sampling.algorithms import Algorithm
 from lattice_flows.sampling.block import ChainState, Program, run_block, schedule
 from lattice_flows.sampling.moves.base import Target
-from lattice_flows.sampling.recording import SPECTRUM_STRIDE, Instruments, Sums
+from lattice_flows.sampling.recording import Instruments, Sums
 from lattice_flows.sampling.results import Draws
 from lattice_flows.theory import Theory
 from lattice_flows.theory.landscape import Landscape
@@ -67,7 +67,7 @@ class Sampler:
         def program(draws: int) -> Program:
             most = _OTHER_DRAWS_IN_A_CALL if algorithm.uses_reference_moves else _FLOW_DRAWS_IN_A_CALL
             sweeps = max(min(SITES_IN_A_CALL // (share * theory.volume), most) // draws, 1)
-            return Program(algorithm, all_devices(), chains, draws, sweeps, math.gcd(thin, draws, SPECTRUM_STRIDE))
+            return Program(algorithm, all_devices(), chains, draws, sweeps, thin and math.gcd(thin, draws))
 
         def lower(draws: int) -> jax.stages.Lowered:
             return run_block.lower(program(draws), self._problem, key, state, np.zeros(3, int))
@@ -110,20 +110,24 @@ class Sampler:
 
     def _fetch(self, block: Block) -> Block:
         """Bring a call's series to the host, as (chain, draw), and keep the draws that were asked for."""
+        block.state.phi.block_until_ready()  # or a warm-up, which fetches nothing, would run ahead of its report
         if block.stop == 0 and not np.isfinite(to_host(block.state.last.observables["action_density"])).all():
             raise FloatingPointError(
                 "a chain found no field of finite weight while it thermalized; check the action, or train anew"
             )
-        numbers = np.arange(max(block.first, 0), block.stop)
-        first_returned = block.first - block.first % self._program.draws
+        first, first_returned = max(block.first, 0), block.first - block.first % self._program.draws
 
-        def rows(series: Any, chosen: np.ndarray) -> Any:
-            return jax.tree.map(lambda array: array[chosen, : self._chains].swapaxes(0, 1), to_host(series))
+        def columns(series: Any, first: int, spacing: int = 1, stride: int = 1) -> Any:
+            """Take every `spacing`-th draw from `first` on, out of series that hold every `stride`-th."""
+            start, stop = (-((first_returned - number) // stride) for number in (first, block.stop))
+            if start >= stop:  # then nothing need leave the devices
+                return jax.tree.map(lambda array: np.empty((self._chains, 0, *array.shape[2:]), array.dtype), series)
+            return jax.tree.map(lambda array: array[: self._chains, start : stop : spacing // stride], to_host(series))
 
-        draws = rows(block.draws._replace(phi=None), numbers - first_returned)
+        draws = columns(block.draws._replace(phi=None), first)
         if self._thin:
-            kept = numbers[numbers % self._thin == 0]
-            draws = draws._replace(phi=rows(block.draws.phi, (kept - first_returned) // self._program.stride))
+            kept = columns(block.draws.phi, first + -first % self._thin, self._thin, self._program.stride)
+            draws = draws._replace(phi=np.ascontiguousarray(kept))  # a view would keep the others in memory
         return block._replace(draws=draws)
 
 

@@ -166,12 +166,13 @@ def test_tiers_pair_off_from_the_finest():
 
 def test_noise_is_normal_white_and_continues_its_stream():
     key = jax.random.key(3)
-    z, later = run(lambda: (noise.normal(key, (10**6,), np.float32), noise.normal(key, (9,), np.float32, skip=50)))
+    z, later = run(lambda: (noise.normal(key, (10**6,), np.float32), noise.normal(key, (18,), np.float32, skip=50)))
     assert stats.kstest(z, "norm").pvalue > 1e-3
     assert abs((abs(z) > 3.5).sum() - 465) < 4 * 465**0.5
     for power in (z, z * z - 1):
         assert max(abs(np.corrcoef(power[:-lag], power[lag:])[0, 1]) for lag in (1, 2, 64, 128)) < 4e-3
-    np.testing.assert_allclose(later, z[50:59], rtol=1e-6)
+        assert abs(np.corrcoef(*power.reshape(2, -1))[0, 1]) < 4 / 500_000**0.5  # the two numbers of each place
+    np.testing.assert_allclose(later.reshape(2, 9), z.reshape(2, -1)[:, 50:59], rtol=1e-6)
 
 
 def test_threefry_is_the_published_cipher():

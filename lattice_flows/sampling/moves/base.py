@@ -33,13 +33,8 @@ class Target(NamedTuple):
     backend: Backend | None = None
 
     def exact_action(self, phi: Phi) -> Float[Array, " chain"]:
-        """Return S in float64."""
-        return in_float64(self.action, self.backend)(phi)
-
-
-def in_float64(action: Action, backend: Backend | None) -> Action:
-    """Return the action as it is needed for a Metropolis test. It cannot be differentiated."""
-    return partial(with_fused_sums, backend, lambda phi: action(phi.astype(float)))
+        """Return S in float64, as a Metropolis test needs it. Unlike `action`, this cannot be differentiated."""
+        return with_fused_sums(self.backend, lambda phi: self.action(phi.astype(float)), phi)
 
 
 class Turn(NamedTuple):
@@ -105,9 +100,9 @@ def select(choice: Bool[Array, " #chain"], new: Array, old: Array) -> Array:
     return jnp.where(jnp.reshape(choice, (-1,) + (1,) * (new.ndim - 1)), new, old)
 
 
-def gain(exact_action: Action, old: Phi, new: Phi) -> Float[Array, " chain"]:
+def gain(target: Target, old: Phi, new: Phi) -> Float[Array, " chain"]:
     """Return S(old) − S(new)."""
-    before, after = exact_action(old), exact_action(new)
+    before, after = target.exact_action(old), target.exact_action(new)
     return jnp.where(jnp.isfinite(after), jnp.where(jnp.isfinite(before), before - after, jnp.inf), -jnp.inf)
 
 

@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from lattice_flows.device import noise
 from lattice_flows.device.arrays import batch_first, batch_last, site_sum
+from lattice_flows.kernels.rows import normal
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, passes, select
-from lattice_flows.theory import Action
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.measurements import magnetization, structure_factor
 
@@ -63,7 +62,7 @@ class HybridMonteCarlo(Move):
     def step(
         self, key: PRNGKeyArray, phi: Phi, state: Tuning, target: Target, turn: Turn
     ) -> tuple[Phi, Tuning, Trajectory]:
-        phi, info = trajectory(key, phi, target.action, state.step, state.leapfrogs(turn.live))
+        phi, info = trajectory(key, phi, target, state.step, state.leapfrogs(turn.live))
         return phi, state, info
 
     def adapt(self, state: Tuning, phi: Phi, info: Trajectory, rate: Array) -> Tuning:
@@ -80,7 +79,7 @@ class HybridMonteCarlo(Move):
         )
 
 
-def trajectory(key: PRNGKeyArray, phi: Phi, action: Action, step: Array, leapfrogs: Array) -> tuple[Phi, Trajectory]:
+def trajectory(key: PRNGKeyArray, phi: Phi, target: Target, step: Array, leapfrogs: Array) -> tuple[Phi, Trajectory]:
     """Make one trajectory, with each chain's own step. One whose energy is not finite is rejected."""
     momentum_key, jitter_key, accept_key = jax.random.split(key, 3)
     start = batch_last(phi)
@@ -88,19 +87,19 @@ def trajectory(key: PRNGKeyArray, phi: Phi, action: Action, step: Array, leapfro
     # the step was tuned for, far out in a tail or in a narrow well, only a much smaller step can ever leave.
     jitter, luck = jax.random.uniform(jitter_key, (2, len(step)), float)
     step = (step * (0.6 + 0.8 * jitter) * jnp.minimum(luck / _SMALL_STEPS, 1)).astype(start.dtype)
-    force = jax.grad(lambda f: -action(batch_first(f)).sum())
+    force = jax.grad(lambda f: -target.action(batch_first(f)).sum())
 
     def leapfrog(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
         f, p = point
         p = p + step * force(f)
         return f + step * p, p
 
-    momentum = noise.normal(momentum_key, start.shape, start.dtype)
+    momentum = normal(target.backend, momentum_key, (phi[0].size, len(phi)), start.dtype).reshape(start.shape)
     f, p = jax.lax.fori_loop(0, leapfrogs, leapfrog, (start + step / 2 * momentum, momentum))
     end = batch_first(f - step / 2 * p)
 
     def potential_energy(phi: Phi) -> Array:
-        value = action(phi.astype(float))
+        value = target.exact_action(phi)
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
     energy_lost = potential_energy(phi) - potential_energy(end) + site_sum((momentum - p) * (momentum + p)) / 2

@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from lattice_flows.device.arrays import batch_first, batch_last
+from lattice_flows.device.sizes import steps_in_a_turn
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, select
 from lattice_flows.theory.gaussian import FreeField
 
@@ -38,6 +39,10 @@ class Proposals(NamedTuple):
         # Fields lie batch-last in memory; picking from that order spares transposing those that are not kept.
         taken = batch_first(batch_last(proposed).at[..., index.ravel()].get(mode="promise_in_bounds"))
         return jax.vmap(select, (0, 0, None))(source != NO_PROPOSAL, taken.reshape(len(source), *before.shape), before)
+
+    def held_fields(self, stride: int) -> Float[Array, "draw chain *lattice"]:
+        """Return the chains' fields after every `stride`-th draw."""
+        return self.held(self.phi, self.start, slice(None, None, stride))
 
     def held_last(self, proposed: Array, before: Array) -> Array:
         return self.held(proposed, before, slice(-1, None))[0]
@@ -110,4 +115,6 @@ def accept(
         return (jnp.where(moves, candidate, log_weight), source), source
 
     start = current, jnp.full(current.shape, NO_PROPOSAL, jnp.int32)
-    return jax.lax.scan(test, start, (jnp.arange(len(proposed), dtype=jnp.int32), proposed, raised))[1]
+    return jax.lax.scan(
+        test, start, (jnp.arange(len(proposed), dtype=jnp.int32), proposed, raised), unroll=steps_in_a_turn()
+    )[1]

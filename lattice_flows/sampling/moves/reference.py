@@ -24,7 +24,7 @@ class Jump(Move):
         wells_on = jax.random.randint(goal_key, (len(phi),), 1, len(wells.means))
         moved, log_det = wells.carry(phi.astype(float), wells_on)
         moved = moved.astype(phi.dtype)
-        accepted = passes(accept_key, gain(target.exact_action, phi, moved) + log_det)
+        accepted = passes(accept_key, gain(target, phi, moved) + log_det)
         return select(accepted, moved, phi), None, None
 
 
@@ -34,7 +34,7 @@ class FlipSign(Move):
     name = "sign"
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Any]:
-        flips = gain(target.exact_action, phi, -phi) > jax.random.logistic(key, (len(phi),), float)
+        flips = gain(target, phi, -phi) > jax.random.logistic(key, (len(phi),), float)
         return select(flips, -phi, phi), None, None
 
 

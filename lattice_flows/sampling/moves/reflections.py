@@ -40,7 +40,7 @@ class Reflection(Move):
         moved = batch_first(jnp.where(chosen, 2 * centre - f, f)).astype(phi.dtype)
         if barriers.local.fitted:
             fitted = target._replace(action=barriers.local.action)
-            left_out = gain(target.exact_action, phi, moved) - gain(fitted.exact_action, phi, moved)
+            left_out = gain(target, phi, moved) - gain(fitted, phi, moved)
             moved = select(passes(accept_key, left_out), moved, phi)
         return moved, None, None
 
