@@ -1,11 +1,11 @@
 """The draws a second that one process writes, joins and analyzes, with a device that takes no time.
 
-The device is replaced by a few calls' real draws, which are replayed. The files lie in memory, so no disk is waited for.
+A run's blocks of draws are made beforehand, and then replayed. The lattice is small so that this is quick; each draw
+takes as many bytes as on any other. Waiting for the disk is the time inside the system's `write` and `fsync`.
 """
 
 import argparse
-import itertools
-import tempfile
+import os
 import time
 from unittest import mock
 
@@ -13,30 +13,42 @@ from common import heading, row
 
 import lattice_flows as lf
 from lattice_flows.sampling.sampler import Sampler
+from lattice_flows.storage import atomic
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--draws", type=int, default=10**7)
-parser.add_argument("--folder", default="/dev/shm")
 args = parser.parse_args()
-tempfile.tempdir, real_blocks, started = args.folder, Sampler.blocks, []
+lf.use_all_cores()
+real_blocks, clock = Sampler.blocks, {"disk": 0.0}
 
 
-def replayed(sampler, state, first, stop):
-    warm_up, *recorded = itertools.islice(real_blocks(sampler, state, first, stop), 9)
-    started.append(time.perf_counter())
-    yield warm_up
-    length = recorded[0].stop
-    for start, block in zip(range(0, stop, length), itertools.cycle(recorded)):
-        yield block._replace(first=start, stop=start + length)
+def replayed(*arguments):
+    blocks = list(real_blocks(*arguments))
+    clock.update(start=time.perf_counter(), disk=0.0)
+    yield from blocks
 
 
-heading("Fields kept", "Draws", "Seconds to write and join", "To analyze", "Million draws a second")
-model, draws = lf.load_model("phi4-20"), args.draws // 2**16 * 2**16
-for fields in (True, False):
-    with mock.patch.object(Sampler, "blocks", replayed):
-        ensemble = lf.sample(model, draws=draws, algorithm="flow", chains=32, fields=fields, progress=False)
-    seconds, start = time.perf_counter() - started[-1], time.perf_counter()
-    lf.analyze(ensemble)
-    again = time.perf_counter() - start
-    row("yes" if fields else "no", f"{draws:,}", f"{seconds - again:.1f}", f"{again:.1f}", f"{draws / seconds / 1e6:.2f}")
-    ensemble.close()
+def as_waiting(function):
+    def timed(*arguments):
+        start = time.perf_counter()
+        result = function(*arguments)
+        clock["disk"] += time.perf_counter() - start
+        return result
+
+    return timed
+
+
+model = lf.train(lf.Phi4((4, 8), m2=-4.0, lam=8.0), steps=400, width=8, depth=2, progress=False)
+with (
+    mock.patch.object(Sampler, "blocks", replayed),
+    mock.patch.object(atomic._Patient, "write", as_waiting(atomic._Patient.write)),
+    mock.patch.object(os, "fsync", as_waiting(os.fsync)),
+):
+    ensemble = lf.sample(model, draws=args.draws, algorithm="flow", progress=False)
+seconds, start = time.perf_counter() - clock["start"] - clock["disk"], time.perf_counter()
+lf.analyze(ensemble)
+analysis = time.perf_counter() - start
+
+heading("Draws", "Writing and joining", "Analysis", "Draws a second", "Waiting for the disk")
+times = f"{seconds - analysis:.1f} s", f"{analysis:.1f} s"
+row(f"{ensemble.draws:,}", *times, f"{round(ensemble.draws / seconds, -4):,.0f}", f"{clock['disk']:.1f} s")

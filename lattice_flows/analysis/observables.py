@@ -17,7 +17,7 @@ from lattice_flows.theory.observables import Columns, Derived, Observables
 
 More = Callable[[Columns], Columns]
 """Makes further columns from the plain ones."""
-_SLAB_ENTRIES = 2**18  # of each of a dozen columns
+_SLAB_ENTRIES = 2**16  # of each of a dozen columns, which then stay in the processor's cache
 _LINEAR_ROOT = 10  # errors from zero, beyond which a square root is as good as linear
 
 

@@ -59,13 +59,15 @@ class Table:
             values = np.array(list(columns.values()), float)
             finite = np.isfinite(values)
             present = finite[0]
-            faults = faults + (present & ~finite).sum((1, 2))
+            is_whole = finite.all()
+            faults = faults + (np.zeros(len(values), int) if is_whole else (present & ~finite).sum((1, 2)))
             if not points:
                 # Sums are taken about a typical value, so that a large mean costs no digits.
                 first = values.reshape(len(values), -1)[:, present.argmax()]
                 self._origin = np.where([name == WEIGHT for name in self.names] | ~np.isfinite(first), 0, first)
             values -= self._origin[:, None, None]
-            values[~(finite & present)] = 0
+            if not is_whole:
+                values[~(finite & present)] = 0
             if WEIGHT in columns:
                 weight = values[self.names.index(WEIGHT)].copy()
                 values *= weight
@@ -178,4 +180,9 @@ class _Means(Mapping[str, float]):
 
 
 def _binned(values: np.ndarray, size: int) -> np.ndarray:
-    return values if size == 1 else np.add.reduceat(values, np.arange(0, values.shape[-1], size), axis=-1)
+    """Sum each `size` draws. A matrix product does that several times faster than NumPy's own sums."""
+    if size == 1:
+        return values
+    if missing := -values.shape[-1] % size:
+        values = np.concatenate([values, np.zeros((*values.shape[:-1], missing))], -1)
+    return (values.reshape(-1, size) @ np.ones(size)).reshape(*values.shape[:-1], -1)

@@ -77,6 +77,10 @@ class Reader[A: Attributes]:
         """Read the arrays below one group, by the rest of their path."""
         return {rest: self.read(f"{name}/{rest}") for rest in below(name, self.shapes)}
 
+    def copy_chunks(self, path: str, goal: Any, first: int) -> int:
+        """See `hdf5.CheckedFile.copy_chunks`."""
+        return self._file.copy_chunks(self._stored_path[path], goal, first)
+
     def content(self) -> Content[A]:
         """Read everything."""
         return Content(self.attrs, {path: self.read(path) for path in self.shapes})

@@ -17,6 +17,8 @@ _AS_JSON = {"theory", "config", "versions", "devices", "free_field", "seeds", "s
 _CHECKSUM = "_crc32"
 _HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
 _CHUNK_BYTES = 2**20  # the size of HDF5's cache of chunks
+_CHUNK_ENTRIES = 2**15  # of a series; a segment holds about ten such chunks
+_LONG = 16  # chunks, beside which the room that is wasted in the last does not matter
 
 
 def create(stream: IO[bytes]) -> h5py.File:
@@ -37,13 +39,27 @@ def create_array(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any)
         file[name] = h5py.Dataset(h5py.h5d.create(file.id, None, kind, space, dcpl=compact))
         return file[name]
     room = max(_CHUNK_BYTES // (np.dtype(dtype).itemsize * math.prod(shape[2:])), 1)
-    chunks = list(shape)
+    chunks, stretch = list(shape), _regular_stretch(shape, room)
     for axis, length in enumerate(shape[:2]):
         count = math.ceil(length / room)
         chunks[axis] = math.ceil(length / count)  # equal chunks waste no room in the last
         room = max(room // chunks[axis], 1)
+    if stretch and (shape[1] % stretch == 0 or shape[1] > _LONG * stretch):
+        chunks[:2] = shape[0], stretch
     fill = np.nan if np.issubdtype(dtype, np.floating) else None
     return file.create_dataset(name, shape, dtype, chunks=tuple(chunks), fletcher32=True, fillvalue=fill)
+
+
+def draws_in_a_chunk(chains: int) -> int:
+    """Series that are cut at multiples of this can be joined by copying their chunks as they are."""
+    return 1 << max(_CHUNK_ENTRIES // chains, 1).bit_length() - 1
+
+
+def _regular_stretch(shape: tuple[int, ...], room: int) -> int:
+    """Return a chunk's length along the second axis that does not depend on the array's, or 0 if there is none."""
+    if len(shape) < 2 or room < shape[0]:
+        return 0
+    return min(1 << (room // shape[0]).bit_length() - 1, draws_in_a_chunk(shape[0]))
 
 
 def write_arrays(file: h5py.File, arrays: Mapping[str, Any]) -> None:
@@ -68,10 +84,11 @@ class CheckedFile:
         self.name = str(source) if isinstance(source, str | Path) else "the ensemble"
         self.stream = SharedFile(Path(source).expanduser().open("rb") if isinstance(source, str | Path) else source)
         self._file: Any = None
+        self._arrays: dict[str, h5py.Dataset] = {}  # while one is open, HDF5 keeps its last chunks
 
     def open(self) -> None:
         with self.blamed():
-            self._file = h5py.File(self.stream, "r")
+            self._file = h5py.File(self.stream, "r", rdcc_nbytes=_CHUNK_BYTES)
 
     def attribute(self, name: str) -> Any:
         """Return one attribute, or None if there is none of that name."""
@@ -104,14 +121,35 @@ class CheckedFile:
 
     def read(self, path: str, index: Any = ()) -> np.ndarray:
         """Return an array, or the part of it that any NumPy index selects."""
-        with self.blamed():
-            array = self._file[path]
+        array = self._array(path)
 
         def read_plain(plain: Any) -> np.ndarray:
             with self.blamed():
                 return np.asarray(array[plain])
 
         return read_any_index(read_plain, array.shape, index)
+
+    def copy_chunks(self, path: str, goal: h5py.Dataset, first: int) -> int:
+        """Copy the whole chunks of a series, with their checksums unread, to this draw of another and on.
+
+        Return the number of draws copied, which is 0 if the chunks do not fit.
+        """
+        array = self._array(path)
+        if not goal.chunks or array.chunks != goal.chunks or len(goal) != goal.chunks[0] or first % goal.chunks[1]:
+            return 0
+        stretch, rest = goal.chunks[1], (0,) * (goal.ndim - 2)
+        whole = array.shape[1] - array.shape[1] % stretch
+        for draw in range(0, whole, stretch):
+            with self.blamed():
+                filters, data = array.id.read_direct_chunk((0, draw, *rest))
+            goal.id.write_direct_chunk((0, first + draw, *rest), data, filters)
+        return whole
+
+    def _array(self, path: str) -> h5py.Dataset:
+        if path not in self._arrays:
+            with self.blamed():
+                self._arrays[path] = self._file[path]
+        return self._arrays[path]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

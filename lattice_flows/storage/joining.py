@@ -35,8 +35,11 @@ def _opened(piece: Piece) -> AbstractContextManager[Any]:
     return Reader(piece, EnsembleAttributes) if isinstance(piece, Path) else nullcontext(piece)
 
 
-def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], fields: bool = True) -> None:
-    """Copy the series of consecutive pieces of one run into the file, their last state, and any arrays `beside`."""
+def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], fields: bool = True, fresh: Sequence[Path] = ()) -> None:
+    """Copy the series of consecutive pieces of one run into the file, their last state, and any arrays `beside`.
+
+    The `fresh` pieces have only just been written, so they are not checked again.
+    """
     lengths, copied = Counter[str](), Counter[str]()
     for part in parts:  # one at a time, since a long run has more segments than a process may open
         with _opened(part) as source:
@@ -47,7 +50,7 @@ def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], 
         with _opened(part) as source:
             for path, length in lengths.items():
                 chains, draws = source.shapes[path][:2]
-                _copy(source, path, file, size=(chains, length), at=(0, copied[path]))
+                _copy(source, path, file, size=(chains, length), at=(0, copied[path]), unchecked=isinstance(part, Path) and part in fresh)
                 copied[path] += draws
     with _opened(parts[-1]) as last:
         write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
@@ -86,13 +89,15 @@ def _one_above_the_other(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _copy(source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int]) -> None:
+def _copy(source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int], unchecked: bool = False) -> None:
     """Copy a series into the file's array of this many chains and draws, beginning at this chain and draw."""
     shape, (chain, draw) = source.shapes[path], at
     if path not in file:
         create_array(file, path, size + shape[2:], source.read(path, np.s_[:, :0]).dtype)
-    for slab in slabs(shape):
-        file[path][chain : chain + shape[0], draw + slab.start : draw + slab.stop] = source.read(path, np.s_[:, slab])
+    done = source.copy_chunks(path, file[path], draw) if unchecked else 0
+    for slab in slabs((shape[0], shape[1] - done, *shape[2:])):
+        start, stop = done + slab.start, done + slab.stop
+        file[path][chain : chain + shape[0], draw + start : draw + stop] = source.read(path, np.s_[:, start:stop])
 
 
 def _label_axes(file: h5py.File) -> None:

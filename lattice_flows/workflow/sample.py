@@ -98,7 +98,7 @@ class Sampling:
         parts = self._draw(sampler, lengths, segments, clock)
         if not self._job.leader:
             return None
-        fill = partial(join, parts=parts, beside=by_path(audit, AUDIT) | curves)
+        fill = partial(join, parts=parts, beside=by_path(audit, AUDIT) | curves, fresh=segments.fresh)
         attrs = replace(attrs, next_draw=lengths.stop)
         analysis = write_ensemble(self._folder / ENSEMBLE, attrs, fill, seconds=lambda: clock.seconds)
         segments.remove_all()

@@ -10,6 +10,7 @@ from lattice_flows.sampling.sampler import Block
 from lattice_flows.storage import files
 from lattice_flows.storage.attributes import CheckpointAttributes, EnsembleAttributes
 from lattice_flows.storage.files import Content, attributes_if_ours
+from lattice_flows.storage.hdf5 import draws_in_a_chunk
 from lattice_flows.storage.joining import Piece
 from lattice_flows.storage.layout import series_by_path
 from lattice_flows.storage.pieces import AUDIT_CHECKPOINT, SEGMENTS, pieces, segment_path, segments
@@ -31,20 +32,23 @@ class Segments:
         self._folder, self._beside_draws, self._leader = folder, beside_draws, leader
         self._final, self._least_bytes = pieces(folder), 0
         self._waiting: list[dict[str, np.ndarray]] = []
+        self._waiting_bytes = 0
+        self.fresh: list[Path] = []
+        """The segments that this process has written."""
 
     def add(self, block: Block) -> None:
         if not self._waiting:
             self._first_draw = block.first
         self._waiting.append(series_by_path(block.draws))
+        self._waiting_bytes += sum(array.nbytes for array in self._waiting[-1].values())
         self._last_block = block
 
     @property
     def full(self) -> bool:
-        return self._waiting_bytes > max(_SEGMENT_BYTES, self._least_bytes)
-
-    @property
-    def _waiting_bytes(self) -> int:
-        return sum(array.nbytes for series in self._waiting for array in series.values())
+        """Whether to save now. If it can soon, a segment ends where the chunks of the joined file do."""
+        limit, last = max(_SEGMENT_BYTES, self._least_bytes), self._last_block
+        ends_a_chunk = last.stop % draws_in_a_chunk(len(last.draws.accepted)) == 0
+        return self._waiting_bytes > (limit if ends_a_chunk else 1.25 * limit)
 
     def save(self) -> None:
         """Every process must call this together."""
@@ -58,7 +62,8 @@ class Segments:
         self._least_bytes = DRAWS_PER_STATE * state_bytes
         if self._waiting_bytes >= self._least_bytes:
             self._final.append(path)
-            self._waiting.clear()
+            self.fresh.append(path)
+            self._waiting, self._waiting_bytes = [], 0
 
     def parts(self) -> list[Piece]:
         """Return all draws in order. Every process must call this together."""

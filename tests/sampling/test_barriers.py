@@ -118,7 +118,9 @@ def test_a_sector_that_no_draw_visits_sets_the_errors(kinked):
     result = lf.analyze(ensemble)
     assert abs(ensemble.observables["magnetization"]).min() > 1.3
     assert result.trusted
-    assert abs(result["structure_factor"].mean - exact["structure_factor"]) > 10 * 0.0386**2 / 20_000**0.5
+    unkinked, scatter = 0.0386**2, 0.0386**2 / 20_000**0.5
+    assert exact["structure_factor"] - unkinked > 10 * scatter
+    assert abs(result["structure_factor"].mean - unkinked) < 4 * scatter
     assert "structure_factor" in result.diagnostics["widened"]
     assert_agrees(result, {name: exact[name] for name in ("structure_factor", "chi", "phi2")}, 0.03)
     assert lf.estimate(ensemble, "structure_factor").error == result["structure_factor"].error
