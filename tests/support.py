@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import os
 import subprocess
 import sys
 import time
@@ -12,12 +13,20 @@ import numpy as np
 from flax import nnx
 
 import lattice_flows as lf
+from lattice_flows.kernels.cpu import Cpu
+from lattice_flows.kernels.gpu import Gpu
 from truth import pull
 
 FORMATS = Path(__file__).parent / "storage" / "formats"
 SMALL, SMALL_MODEL = lf.Phi4((4, 4), m2=-4.0, lam=8.0), FORMATS / "2" / "finished" / "model.h5"
 THEORY = ("phi4-20", "theory.shape=[4,4]", "theory.lam=8")
 TRAINED = (*THEORY, f"train.start_from={SMALL_MODEL}", "train.steps=0")
+if os.environ.get("JAX_PLATFORMS", "cpu") == "cpu":
+    BACKENDS = {"own": Cpu.here(), "pallas": Gpu(interpret=True)}
+    if "+avx512f" in Cpu.here().features.split(","):
+        BACKENDS["avx2"] = Cpu(Cpu.here().triple, "haswell", "+avx,+avx2,+fma")
+else:
+    BACKENDS = {"own": Gpu()}
 
 
 def assert_agrees(results, truth, precision):

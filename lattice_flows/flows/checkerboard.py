@@ -20,7 +20,8 @@ from lattice_flows.device.sizes import SITES_IN_A_PIECE
 from lattice_flows.flows import site
 from lattice_flows.flows.base import Flow, log_prior
 from lattice_flows.flows.conditioner import STENCIL_REACH, Conditioner, Sizes, Start
-from lattice_flows.flows.fused import Pieces, Sweep
+from lattice_flows.flows.fused.sweep import Sweep
+from lattice_flows.flows.fused.taps import Pieces
 from lattice_flows.flows.halves import Halves
 from lattice_flows.flows.plan import digest
 from lattice_flows.flows.spectrum import Spectrum

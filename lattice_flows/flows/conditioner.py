@@ -102,9 +102,9 @@ class Conditioner(nnx.Module):
         mean = taps[:, 0] * spread[:, None] + jnp.pad(self.linear[...], self._room_for_bias)
         taps = jnp.concatenate([mean[:, None], taps[:, 1:]], axis=1)
         if not self.width:
-            return StencilWeights(taps, None, None, jnp.log(spread))
+            return StencilWeights(taps, None, None, spread, jnp.log(spread))
         odd = self.networks["odd"][...] * spread[:, None, None]
-        return StencilWeights(taps, odd, self.networks["even"][...], jnp.log(spread))
+        return StencilWeights(taps, odd, self.networks["even"][...], spread, jnp.log(spread))
 
     def head_weights(self) -> HeadWeights:
         """Return A, B, C and D of every head."""

@@ -15,7 +15,8 @@ from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.device.arrays import read_rows, site_sum
 from lattice_flows.flows import site
 from lattice_flows.flows.conditioner import Conditioner
-from lattice_flows.flows.fused import Pieces, Sweep
+from lattice_flows.flows.fused.sweep import Sweep
+from lattice_flows.flows.fused.taps import Pieces
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.packing import Rounds
 from lattice_flows.flows.site import HeadWeights, SiteWeights, StencilWeights

@@ -48,6 +48,7 @@ class StencilWeights(NamedTuple):
     taps: Array  # T
     odd: Array | None  # O
     even: Array | None  # E
+    spread: Array
     log_spread: Array
 
 
@@ -96,14 +97,14 @@ def draw_for_path_gradient(stack: StackSpec, weights: SiteWeights, seen: Seen, z
 
 def bijection(stack: StackSpec, weights: SiteWeights, seen: Seen) -> Stack:
     """Return the map z → y of each site."""
-    head, log_spread = weights.head, weights.stencil.log_spread
+    head, spread, log_spread = weights.head, weights.stencil.spread, weights.stencil.log_spread
     odd, even = _features(weights.stencil, seen)
     u, v = dense(head.head_odd, odd), dense(head.head_even, *even)
     t = rsqrt(1 + u * u + v * v)
     *raw_odd, shift, centre = jnp.unstack(dense(head.out_odd, u * t, odd[:1]))
     *raw_even, log_scale = jnp.unstack(dense(head.out_even, t, *even))
     h = stack.build(raw_even, raw_odd)
-    placed = Affine(log_scale + log_spread, odd[0] + shift * jnp.exp(log_spread))
+    placed = Affine(log_scale + log_spread, odd[0] + shift * spread)
     return Stack((Affine(0.0, centre), *h.layers, Affine(0.0, -centre), placed))
 
 

@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from lattice_flows.kernels.numbers import BOOL, COMPARISONS, Number, constant
+from lattice_flows.kernels.numbers import COMPARISONS, Number, constant
 from lattice_flows.kernels.program import Kernel, Loop, Operand
 
 ENTRY = "handler"
@@ -63,6 +63,7 @@ end:
   ret ptr null
 }}
 """
+_ZERO_OR_INFINITY = 0b10_0110_0000  # in LLVM's classes of reals: +∞, +0 and −0
 _OF_REALS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _OF_INTEGERS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _CALLS = {  # for reals, and for signed and unsigned integers
@@ -226,15 +227,15 @@ class _Writer:
         return self._new(f"{_OF_INTEGERS.get(op, op)} {operands}")
 
     def _reciprocal_root(self, number: Number, kind: str, x: str) -> str:
-        """`afn` allows the processor's estimate and one Newton step, which is twice as fast, but NaN at infinity."""
-
-        def literal(value: float) -> str:
-            return self._value(constant(value, number.dtype), number.varies)
-
+        """`afn` allows the processor's estimate and a Newton step. That gives NaN at 0 and ∞, which change places."""
+        one, infinity = (self._value(constant(value, number.dtype), number.varies) for value in (1, np.inf))
         root = self._new(f"call afn contract {kind} @llvm.sqrt({kind} {x})")
-        found = self._new(f"fdiv afn arcp contract {kind} {literal(1)}, {root}")
-        is_infinite = f"{self._type(BOOL, number.varies)} {self._new(f'fcmp oeq {kind} {x}, {literal(np.inf)}')}"
-        return self._new(f"select {is_infinite}, {kind} {literal(0)}, {kind} {found}")
+        found = self._new(f"fdiv afn arcp contract {kind} {one}, {root}")
+        flag, whole = (self._type(np.dtype(code), number.varies) for code in ("?", f"i{number.dtype.itemsize}"))
+        is_edge = self._new(f"call {flag} @llvm.is.fpclass({kind} {x}, i32 {_ZERO_OR_INFINITY})")
+        bits, mask = (self._new(f"bitcast {kind} {value} to {whole}") for value in (x, infinity))
+        other = self._new(f"bitcast {whole} {self._new(f'xor {whole} {bits}, {mask}')} to {kind}")
+        return self._new(f"select {flag} {is_edge}, {kind} {other}, {kind} {found}")
 
 
 def _comparison(op: str, dtype: np.dtype) -> str:

@@ -35,7 +35,14 @@ def _opened(piece: Piece) -> AbstractContextManager[Any]:
     return Reader(piece, EnsembleAttributes) if isinstance(piece, Path) else nullcontext(piece)
 
 
-def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], fields: bool = True, fresh: Sequence[Path] = ()) -> None:
+def join(
+    file: h5py.File,
+    parts: Sequence[Piece],
+    *,
+    beside: Mapping[str, Any],
+    fields: bool = True,
+    fresh: Sequence[Path] = (),
+) -> None:
     """Copy the series of consecutive pieces of one run into the file, their last state, and any arrays `beside`.
 
     The `fresh` pieces have only just been written, so they are not checked again.
@@ -50,7 +57,14 @@ def join(file: h5py.File, parts: Sequence[Piece], *, beside: Mapping[str, Any], 
         with _opened(part) as source:
             for path, length in lengths.items():
                 chains, draws = source.shapes[path][:2]
-                _copy(source, path, file, size=(chains, length), at=(0, copied[path]), unchecked=isinstance(part, Path) and part in fresh)
+                _copy(
+                    source,
+                    path,
+                    file,
+                    size=(chains, length),
+                    at=(0, copied[path]),
+                    unchecked=isinstance(part, Path) and part in fresh,
+                )
                 copied[path] += draws
     with _opened(parts[-1]) as last:
         write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
@@ -89,7 +103,9 @@ def _one_above_the_other(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _copy(source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int], unchecked: bool = False) -> None:
+def _copy(
+    source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int], unchecked: bool = False
+) -> None:
     """Copy a series into the file's array of this many chains and draws, beginning at this chain and draw."""
     shape, (chain, draw) = source.shapes[path], at
     if path not in file:

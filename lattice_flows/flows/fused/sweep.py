@@ -1,0 +1,117 @@
+"""A sweep of a site function over many sites, as one operation that JAX can differentiate in reverse."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from lattice_flows.bijections import StackSpec
+from lattice_flows.device.arrays import site_sum
+from lattice_flows.flows.fused.sites import Backward, Forward, Layout, SiteFunction
+from lattice_flows.flows.fused.taps import Pieces, gradient_of_taps
+from lattice_flows.flows.site import SiteWeights
+from lattice_flows.kernels.backend import Backend
+
+Rows = Float[Array, "row batch"]
+_ALIGNMENT = 4  # a GPU loads so many weights at once
+
+
+class Sweep(NamedTuple):
+    """How a site function is to be applied."""
+
+    backend: Backend
+    stack: StackSpec
+    function: SiteFunction
+    for_gradient: SiteFunction  # it has the same values
+    steps: tuple[int, ...]  # the number of pieces in each
+    into_row: int | None = None  # if given, the outputs fill x from this row on, and later steps see them
+
+    def __call__(self, weights: SiteWeights, pieces: Pieces, x: Rows, inputs: Rows) -> tuple[Rows, Array]:
+        """Return the outputs, or x with them in it, and the sum of the function's second result.
+
+        The stencil's weights begin with the network, and the head's with one head or with the network.
+        """
+        taps, neighbours = weights.stencil.taps, pieces.stencil.shape[2]
+        has_bias = taps.shape[2] > neighbours
+        bias = taps[..., neighbours:] if has_bias else jnp.zeros_like(taps[..., :1])
+        leaves, tree = jax.tree.flatten(weights._replace(stencil=weights.stencil._replace(taps=bias)))
+        others = [jnp.broadcast_to(leaf.reshape(len(leaf), -1), (len(taps), leaf[0].size)) for leaf in leaves]
+        layout = Layout(tree, tuple(leaf.shape[1:] for leaf in leaves), has_bias)
+        return _sweep(self, layout, _Arrays(taps[..., :neighbours].mT, jnp.concatenate(others, 1), x, inputs), pieces)
+
+
+class _Arrays(NamedTuple):
+    """All that a sweep has a derivative for."""
+
+    taps: Float[Array, "network neighbour feature"]
+    others: Float[Array, "network weight"]
+    x: Rows
+    inputs: Rows
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[Rows, Array]:
+    steps, shared = _tables(sweep, arrays, pieces)
+    x, inputs = arrays.x, arrays.inputs
+    read, changed = ({"x": x}, {"outputs": jnp.zeros_like(inputs)}) if sweep.into_row is None else ({}, {"x": x})
+    outputs, totals = sweep.backend.launch(
+        Forward(sweep.function, sweep.stack, layout, is_single=sum(steps) == len(inputs)),
+        steps,
+        shared=shared,
+        read=read | {"inputs": inputs},
+        changed=changed | {"totals": jnp.zeros((sum(steps), x.shape[1]), x.dtype)},
+    )
+    return outputs, site_sum(totals)
+
+
+def _sweep_and_remember(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[Any, Any]:
+    outputs, total = _sweep(sweep, layout, arrays, pieces)
+    return (outputs, total), (arrays if sweep.into_row is None else arrays._replace(x=outputs), pieces)
+
+
+def _sweep_back(sweep: Sweep, layout: Layout, remembered: Any, d_results: tuple[Rows, Array]) -> tuple[_Arrays, None]:
+    (arrays, pieces), (d_outputs, d_total) = remembered, d_results
+    steps, shared = _tables(sweep, arrays, pieces)
+    x, inputs, (networks, weights) = arrays.x, arrays.inputs, arrays.others.shape
+    read = {"x": x, "inputs": inputs, "d_total": d_total[None].astype(x.dtype)}
+    d_x, d_inputs, d_product, d_others = sweep.backend.launch(
+        Backward(sweep.for_gradient, sweep.stack, layout, is_single=sum(steps) == len(inputs)),
+        steps[::-1],
+        shared=shared | {"parts": shared["parts"][::-1]},
+        read=read | ({"d_outputs": d_outputs} if sweep.into_row is None else {}),
+        changed={
+            "d_x": jnp.zeros_like(x) if sweep.into_row is None else d_outputs,
+            "d_inputs": jnp.zeros_like(inputs),
+            "d_product": jnp.zeros((len(inputs), layout.features, x.shape[1]), x.dtype),
+            "d_others": jnp.zeros((networks, weights - layout.features, x.shape[1]), x.dtype),
+        },
+    )
+    d_taps, d_bias = gradient_of_taps(sweep.backend, pieces, x, d_product, networks)
+    return _Arrays(d_taps, jnp.concatenate([d_bias, d_others.sum(2)], 1), d_x, d_inputs), None
+
+
+_sweep.defvjp(_sweep_and_remember, _sweep_back)
+
+
+def _tables(sweep: Sweep, arrays: _Arrays, pieces: Pieces) -> tuple[list[int], dict[str, Array]]:
+    """Cut the pieces into parts. Return the number of parts in each step, and the arrays that all fields share."""
+    count, length, neighbours = pieces.stencil.shape
+    size = sweep.backend.sites_in_a_part(max(sweep.steps) * length, arrays.x.shape[1])
+    skipped = np.arange(0, length, size, dtype=np.int32)
+    first = np.arange(count, dtype=np.int32)[:, None] * length + skipped
+    sites = jnp.clip(pieces.count[:, None] - skipped, 0, size)
+    columns = jnp.broadcast_arrays(pieces.network[:, None], first, sites, first + (sweep.into_row or 0))
+    return [step * len(skipped) for step in sweep.steps], {
+        "parts": jnp.stack(columns, -1).reshape(-1, len(columns)),
+        "stencils": pieces.stencil.reshape(-1, neighbours),
+        "taps": _aligned(arrays.taps),
+        "others": _aligned(arrays.others),
+    }
+
+
+def _aligned(weights: Array) -> Array:
+    return jnp.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % _ALIGNMENT)])

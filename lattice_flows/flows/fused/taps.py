@@ -1,0 +1,132 @@
+"""The products with a stencil network's matrix T: forwards, backwards, and for its own gradient.
+
+Kernels read T as `taps[network, neighbour, feature]`, and a site's stencil as rows of x from `stencils[site]`.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from lattice_flows.device.arrays import read_rows
+from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.numbers import Number, constants, over_lanes
+from lattice_flows.kernels.program import Kernel, Memory, Numbers
+
+_PRODUCTS_IN_A_TURN = 48  # of the loop over a stencil; so many hide the cost of the loop itself
+_SHARE_FOR_SUMS = 5 / 8  # of the registers; with more, the compiler keeps some sums in memory
+_TILE = 6  # the longest side of a part of T's gradient that is summed in the registers
+
+
+class Pieces(NamedTuple):
+    """Runs of sites that share a network. Inputs and outputs have a row for each site of each piece, with padding."""
+
+    stencil: Int[Array, "piece site neighbour"]  # rows of x
+    network: Int[Array, " piece"]
+    count: Int[Array, " piece"]  # of its sites that are no padding
+
+
+class Stencil(NamedTuple):
+    """One site's stencil and its T, inside a kernel."""
+
+    kernel: Kernel
+    stencils: Memory
+    site: Number
+    taps: Memory
+    network: Number
+
+    def product(self, x: Memory, features: int) -> np.ndarray:
+        """Return T x, a block of features at a time."""
+        blocks = math.ceil(features / (_SHARE_FOR_SUMS * self.kernel.registers))
+        ends = np.linspace(0, features, blocks + 1).round().astype(int).tolist()
+
+        def add_neighbour(block: slice, neighbour: Any, sums: Numbers) -> Numbers:
+            sums = np.add(sums, self.taps[self.network, neighbour, block] * x[self.stencils[self.site, neighbour]])
+            return list(map(self.kernel.place, sums))
+
+        product: list[Number] = []
+        for low, high in itertools.pairwise(ends):
+            zeros = list(constants([0] * (high - low), np.float32))
+            product += self._loop(partial(add_neighbour, slice(low, high)), high - low, zeros)
+        return np.array(product, object)
+
+    def pass_back(self, d_product: np.ndarray, d_x: Memory) -> None:
+        """Add Tᵀ d_product to the neighbours' derivatives."""
+        slopes = list(map(self.kernel.place, d_product))
+
+        def to_neighbour(neighbour: Any, _: Numbers) -> None:
+            d_x.add(
+                self.stencils[self.site, neighbour], sum(self.taps[self.network, neighbour, : len(slopes)] * slopes)
+            )
+
+        self._loop(to_neighbour, len(slopes), [])
+
+    def _loop(self, body: Callable[[Any, Numbers], Any], products: int, carried: Numbers) -> Any:
+        """Loop over the neighbours, each of which needs so many products, with several in each turn."""
+        (neighbours,), together = self.stencils.entry_shape, math.ceil(_PRODUCTS_IN_A_TURN / products)
+        turns = neighbours // together if neighbours >= 2 * together else 0
+
+        def turn(n: Number, carried: Numbers) -> Numbers:
+            for k in range(together):
+                carried = body(n * together + k, carried)
+            return carried
+
+        carried = self.kernel.loop(turns, turn, carried) if turns else carried
+        for neighbour in range(turns * together, neighbours):
+            carried = body(neighbour, carried)
+        return carried
+
+
+def gradient_of_taps(
+    backend: Backend, pieces: Pieces, x: Array, d_product: Float[Array, "row feature batch"], networks: int
+) -> tuple[Array, Array]:
+    """Return those of T and of its bias: for each network, the sums of stencil ⊗ d_product and of d_product."""
+    (count, length, neighbours), features = pieces.stencil.shape, d_product.shape[1]
+    by_piece = d_product.reshape(count, length, features, -1)
+    of_networks = partial(jax.ops.segment_sum, segment_ids=pieces.network, num_segments=networks)
+    if backend.trusts_xla:
+        d_taps = of_networks(jnp.einsum("psnb,psfb->pnf", read_rows(x, pieces.stencil), by_piece, precision="highest"))
+    else:
+        parts = jnp.stack([pieces.network, np.arange(count, dtype=np.int32) * length, pieces.count], 1)
+        (d_taps,) = backend.launch(
+            _add_products,
+            [count],
+            shared={"parts": parts, "stencils": pieces.stencil.reshape(-1, neighbours)},
+            read={"x": x, "d_product": d_product},
+            summed={"d_taps": jnp.zeros((networks, neighbours + _TILE, features + _TILE), x.dtype)},
+        )
+    return d_taps[:, :neighbours, :features], of_networks(by_piece.sum((1, 3)))
+
+
+def _add_products(
+    kernel: Kernel, *, parts: Memory, stencils: Memory, x: Memory, d_product: Memory, d_taps: Memory
+) -> None:
+    """Work on one tile of T at a time. One that juts out repeats the edge, and that part is cut off later."""
+    network, first, count = parts[kernel.part]
+    (neighbours,), (features,) = stencils.entry_shape, d_product.entry_shape
+    # The registers must hold the tile, one of its sides and two more numbers.
+    rows = min(4 if kernel.registers > 16 else 3, neighbours)
+    tiles_across = math.ceil(features / min((kernel.registers - 2) // rows - 1, _TILE))
+    columns = math.ceil(features / tiles_across)
+
+    def one_tile(row: Number, column: Number) -> None:
+        def one_site(n: Number, sums: Numbers) -> Any:
+            seen = [x[stencils[first + n, (row + k).at_most(neighbours - 1)]] for k in range(rows)]
+            slopes = [d_product[first + n, (column + k).at_most(features - 1)] for k in range(columns)]
+            return np.add(sums, np.outer(slopes, seen).ravel())
+
+        sums = kernel.loop(count, one_site, list(constants([0] * (rows * columns), np.float32)))
+        for (k, j), total in zip(np.ndindex(columns, rows), sums, strict=True):
+            d_taps.add((network, row + j, column + k), over_lanes(total))
+
+    def one_row_of_tiles(n: Number, _: Numbers) -> None:
+        kernel.loop(tiles_across, lambda k, _: one_tile(n * rows, k * columns))
+
+    kernel.loop(math.ceil(neighbours / rows), one_row_of_tiles)
