@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -25,6 +25,13 @@ def device_memory() -> int:
     return stats["bytes_limit"] if stats else memory_limit() // jax.local_device_count()
 
 
+@cache
+def jitted(function: Callable[..., Any]) -> Any:
+    """Jit a function whose first two arguments are static. A GPU's compiler fails on any barrier that is kept."""
+    options = KEEP_BARRIERS if jax.default_backend() == "cpu" else None
+    return jax.jit(function, static_argnums=(0, 1), compiler_options=options)
+
+
 def compile_to_fit(lower: Callable[[int], jax.stages.Lowered], size: int, fix: str) -> tuple[jax.stages.Compiled, int]:
     """Compile for `size`, halved until the program fits a device's memory; return it and the size used."""
     while True:
@@ -44,11 +51,10 @@ def compile_to_fit(lower: Callable[[int], jax.stages.Lowered], size: int, fix: s
 def on_chains(function: Callable[..., Any], problem: Packed, raw_key: np.ndarray, label: int, *arrays: Any) -> Any:
     """Compile and call function(objects, key, *arrays), where the arrays and the results begin with the chain."""
     with precise():
-        results = to_host(_run_on_chains(function, all_devices(), problem, raw_key, label, share_out(arrays)))
+        results = to_host(jitted(_run_on_chains)(function, all_devices(), problem, raw_key, label, share_out(arrays)))
     return jax.tree.map(lambda result: result[: len(arrays[0])], results)
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=KEEP_BARRIERS)
 def _run_on_chains(function: Callable[..., Any], mesh: Mesh, *arguments: Any) -> Any:
     def on_one_device(problem: Packed, raw_key: jax.Array, label: jax.Array, arrays: Any) -> Any:
         # A sampler's keys have the number of devices in the place of this 0, so the two never meet.

@@ -15,6 +15,9 @@ SITES_IN_A_CALL = 2**21
 """What one device draws before the host gets a turn: about a tenth of a second on a CPU."""
 CPU_TRAINING_BATCH = 32
 """An accelerator's larger batch takes no longer than this one on a CPU."""
+_SAMPLING_BYTES, _TRAINING_BYTES = 256, 1024  # that are allowed for each site of each field
+_SITES_IN_A_BATCH = 2**26  # on a GPU; more are no faster
+_THREADS = 128  # that a GPU's kernel runs together
 _LANES = 16  # of a CPU's widest registers; fewer fields take as long
 
 
@@ -24,22 +27,27 @@ def _on_cpu() -> bool:
 
 def busy_chains() -> int:
     """Return the number of chains that fills the vector lanes or the threads of all devices."""
-    return jax.device_count() * (_LANES if _on_cpu() else 128)
+    return jax.device_count() * (_LANES if _on_cpu() else _THREADS)
 
 
 def sampling_batch(volume: int) -> int:
     """Return the proposals that one device makes at a time."""
     if _on_cpu():
         return int(np.clip(2**17 // volume, 64, 1024))  # half a megabyte of fields
-    return int(np.clip(device_memory() // (256 * volume), 1, 2**16))  # allowing 256 bytes for each site
+    return int(np.clip(min(device_memory() // _SAMPLING_BYTES, _SITES_IN_A_BATCH) // volume, 1, 2**16))
 
 
 def training_batch(volume: int) -> int:
     """Return the fields in one training step, over all devices. A small batch learns most from each field."""
     if _on_cpu():
         return max(CPU_TRAINING_BATCH // (1 if volume <= 2048 else 2), _LANES * jax.device_count())
-    sites = min(2**20, device_memory() // 2048)  # allowing 2,048 bytes for each site
-    return jax.device_count() * int(np.clip(sites // volume, 16, 1024))
+    fitting = device_memory() // (_TRAINING_BYTES * volume)
+    return jax.device_count() * int(np.clip(min(2**20 // volume // _THREADS * _THREADS or _THREADS, fitting), 16, 1024))
+
+
+def kernels_fit(volume: int, *, for_gradients: bool) -> bool:
+    """Whether a device has room for the fewest fields that its kernels work on. A GPU's take many at once."""
+    return _on_cpu() or _THREADS * volume * (_TRAINING_BYTES if for_gradients else _SAMPLING_BYTES) < device_memory()
 
 
 def trial_batch(volume: int) -> int:

@@ -14,7 +14,7 @@ from jaxtyping import Float, PRNGKeyArray
 from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.device.arrays import batch_first, batch_last, site_sum
 from lattice_flows.device.mesh import anywhere, is_at_home
-from lattice_flows.device.sizes import trial_batch
+from lattice_flows.device.sizes import kernels_fit, trial_batch
 from lattice_flows.device.user_code import holds_user_code
 from lattice_flows.flows.site import log_normal
 from lattice_flows.flows.variables import Fixed, variables_by_path
@@ -66,7 +66,7 @@ class Flow(nnx.Module):
 
     def best_backend(self, *, for_gradients: bool = False) -> Backend | None:
         """Return the back end to run it by on this device. Its first use there is a trial against plain JAX."""
-        if self.scale.dtype != np.float32:
+        if self.scale.dtype != np.float32 or not kernels_fit(math.prod(self.shape), for_gradients=for_gradients):
             return None
         count, flows = trial_batch(math.prod(self.shape)), cache(self.using)
         work = _trial_gradient if for_gradients else _trial_draws

@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from lattice_flows.device.compiling import KEEP_BARRIERS, compile_to_fit
+from lattice_flows.device.compiling import compile_to_fit, jitted
 from lattice_flows.device.mesh import AXIS, SHARED, all_devices, per_device, place, precise
 from lattice_flows.device.streams import device_key
 from lattice_flows.device.trees import Packed
@@ -44,7 +44,7 @@ class Stepper:
         rates = np.zeros((STEPS_IN_A_CALL, len(params)))
 
         def lower(share: int) -> jax.stages.Lowered:
-            return _on_devices.lower(all_devices(), share, self._problem, self.initial, key, np.array(0), rates)
+            return jitted(_on_devices).lower(all_devices(), share, self._problem, self.initial, key, np.array(0), rates)
 
         self._run, share = compile_to_fit(lower, per_device(batch), "use a smaller lattice")
         self.batch = batch if share == per_device(batch) else share * jax.device_count()
@@ -70,7 +70,6 @@ def _with_params(parts: tuple[Any, ...], params: list[Array]) -> Any:
     return model
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=KEEP_BARRIERS)
 def _on_devices(mesh: Mesh, share: int, *arguments: Any) -> tuple[Learnt, Array]:
     steps = partial(_on_one_device, share)
     return jax.shard_map(steps, mesh=mesh, in_specs=SHARED, out_specs=SHARED, check_vma=False)(*arguments)
