@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from common import HERE, heading, row, run, shipped, timed
+
 from truth import pull, reference
 
 DRAWS = {"phi4-20": 10**7, "phi4-32": 10**7, "phi4-64": 4 * 10**6, "phi4-128": 10**6, "phi4-3d-8": 10**7}

@@ -70,7 +70,7 @@ class Flow(nnx.Module):
             return None
         count, flows = trial_batch(math.prod(self.shape)), cache(self.using)
         work = _trial_gradient if for_gradients else _trial_draws
-        return better_backend(f"{work.__name__} {self._kind}", lambda backend: work(flows(backend), count))
+        return better_backend(f"{self._kind}, {for_gradients=}", lambda backend: work(flows(backend), count))
 
     def _for_call(self, argument: Any) -> Self:
         """Inside a user's own `jit`, `grad` or `vmap` it stays plain JAX, which allows every transformation."""
@@ -135,8 +135,8 @@ def _trial_gradient(flow: Flow, count: int) -> Array:
     structure, weights, tables = nnx.split(flow, nnx.Param, ...)
 
     def loss(weights: Any) -> Array:
-        phi, log_q, _ = path_sample(nnx.merge(structure, weights, tables), jax.random.key(0), count)
-        return log_q.sum() + jnp.sum((phi / flow.scale[...]) ** 2)
+        drawn = path_sample(nnx.merge(structure, weights, tables), jax.random.key(0), count)
+        return drawn.log_q.sum() + jnp.sum((drawn.phi / flow.scale[...]) ** 2)
 
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.grad(loss)(weights))])
 

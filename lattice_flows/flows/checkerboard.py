@@ -101,7 +101,7 @@ class Checkerboard(Flow):
         halves = read_rows(x, self.sites[...])
         start = halves[first], halves[1 - first], jnp.zeros_like(x[0], float)
         # Computing the features again is quicker than storing them. A kernel does so by itself.
-        recomputed = layer if self.backend else jax.checkpoint(layer, prevent_cse=False)
+        recomputed: Any = layer if self.backend else jax.checkpoint(layer, prevent_cse=False)
         (other, moved_last, log_det), _ = jax.lax.scan(recomputed, start, (weights, parities), reverse=inverse)
         even, odd = (other, moved_last) if last else (moved_last, other)
         return read_rows(jnp.concatenate([even, odd]), self.row_of_site[...]), log_det

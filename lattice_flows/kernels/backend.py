@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import Array
 from lattice_flows.kernels.program import Kernel, Operand, write_program
 
 Arrays = Mapping[str, Any]
+_NONE: Arrays = MappingProxyType({})
 _written_once = lru_cache(maxsize=256)(write_program)
 
 
@@ -49,8 +51,8 @@ class Backend(ABC):
         *,
         shared: Arrays,
         read: Arrays,
-        changed: Arrays = {},
-        summed: Arrays = {},
+        changed: Arrays = _NONE,
+        summed: Arrays = _NONE,
     ) -> list[Array]:
         """Run body(kernel, name=memory, …) for each field and each part, and return the arrays `changed` and `summed`.
 

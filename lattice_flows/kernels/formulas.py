@@ -117,7 +117,7 @@ class _Pass:
 
     def launch(self, backend: Backend, fields: Array) -> list[Array]:
         table = np.frombuffer(b"".join(self._columns), np.int32).reshape(len(self._columns), self._length).T
-        shared = {"length": np.array([self._length], np.int32), "table": table}
+        shared: dict[str, Any] = {"length": np.array([self._length], np.int32), "table": table}
         shared |= {name: jnp.ravel(source) for name, source in self._shared.items()}
         totals = {
             f"total{k}": jnp.zeros((count, fields.shape[1]), one.formula.dtype)

@@ -23,7 +23,8 @@ _TEMPLATE = """
 %Extension = type {{i64, i32, ptr, ptr}}  ; size, type, next, metadata
 %Metadata = type {{i64, i64, ptr, i32, i32, i32}}  ; …, major version, minor version, traits
 
-define ptr @{entry}(ptr %frame) nounwind alignstack(64) "stackrealign" "reciprocal-estimates"="vec-sqrtf:1,!sqrtf,!vec-divf,!divf" "min-legal-vector-width"="512" {{
+define ptr @{entry}(ptr %frame) nounwind alignstack(64) "stackrealign"
+    "reciprocal-estimates"="vec-sqrtf:1,!sqrtf,!vec-divf,!divf" "min-legal-vector-width"="512" {{
   %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
   %extension = load ptr, ptr %extension.at
   %is.plain = icmp eq ptr %extension, null

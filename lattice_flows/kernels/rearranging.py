@@ -16,7 +16,8 @@ def _reshape(x: np.ndarray, *, new_sizes: tuple[int, ...], dimensions: Any, **_:
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> list[np.ndarray]:
-    return [x[*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...]]
+    parts: Any = (*map(slice, start_indices, limit_indices, strides or [1] * x.ndim, strict=True), ...)
+    return [x[parts]]
 
 
 def _pad(x: np.ndarray, filling: np.ndarray, *, padding_config: Any) -> list[np.ndarray]:

@@ -29,7 +29,7 @@ from lattice_flows.kernels.formulas import Entries, Formula, Step, Sum, add_up, 
 from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Unsupported
 from lattice_flows.kernels.rearranging import REARRANGEMENTS
-from lattice_flows.kernels.unrolling import IDENTITIES, called_by, entrywise
+from lattice_flows.kernels.unrolling import IDENTITIES, called_by, entrywise, type_of
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ def with_fused_sums[T](backend: Backend | None, function: Callable[[Array], T], 
 
         return [computed(value)[0] for value in results]
 
-    return jax.tree.structure(like).unflatten(jax.vmap(the_rest, (0, 1))(phi, sums))
+    return jax.tree.unflatten(jax.tree.structure(like), jax.vmap(the_rest, (0, 1))(phi, sums))
 
 
 def _bind(equation: Any, inputs: Any) -> Sequence[Any]:
@@ -81,7 +81,7 @@ def _follow(traced: Any, arguments: Sequence[_Value]) -> list[_Value]:
     values |= dict(zip(jaxpr.constvars, map(_known, getattr(traced, "consts", ())), strict=True))
 
     def read(name: Any) -> _Value:
-        return _known(np.asarray(name.val, name.aval.dtype)) if isinstance(name, Literal) else values[name]
+        return _known(np.asarray(name.val, type_of(name).dtype)) if isinstance(name, Literal) else values[name]
 
     for equation in jaxpr.eqns:
         inputs, called = list(map(read, equation.invars)), called_by(equation)
@@ -104,7 +104,7 @@ def _outputs(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     if is_known:
         outputs = list(map(_known, _bind(equation, (value.known for value in inputs))))
     else:
-        outputs = [_Value(out.aval.shape, equation, inputs, k) for k, out in enumerate(equation.outvars)]
+        outputs = [_Value(type_of(out).shape, equation, inputs, k) for k, out in enumerate(equation.outvars)]
     formulas = [value.formula for value in inputs if value.formula]
     if len(formulas) == len(inputs) and (not is_known or equation.primitive.name in REARRANGEMENTS):
         with suppress(Unsupported):
@@ -115,18 +115,16 @@ def _outputs(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
 def _describe(equation: JaxprEqn, formulas: list[Formula], outputs: list[_Value]) -> None:
     """Note the outputs' formulas, or that they are sums, if the equation is one that allows it."""
     name, params, shape = equation.primitive.name, equation.params, outputs[0].shape
+    dtype = type_of(equation.outvars[0]).dtype
     if name in REARRANGEMENTS and name != "pad":
         for k, output in enumerate(outputs):
             output.formula = rearranged(formulas, lambda *tables, k=k: REARRANGEMENTS[name](*tables, **params)[k])
     elif name == "reduce_sum":
         outputs[0].as_sum = Sum(formulas[0], params["axes"])
     elif name == "dot_general":
-        outputs[0].as_sum = _as_sum(*formulas, dtype=equation.outvars[0].aval.dtype, axes=params["dimension_numbers"])
+        outputs[0].as_sum = _as_sum(*formulas, dtype=dtype, axes=params["dimension_numbers"])
     elif len(outputs) == 1:
-        operation = entrywise(equation)
-        outputs[0].formula = Step(
-            operation, tuple(_widened(f, shape) for f in formulas), equation.outvars[0].aval.dtype
-        )
+        outputs[0].formula = Step(entrywise(equation), tuple(_widened(f, shape) for f in formulas), dtype)
 
 
 def _widened(formula: Formula, shape: tuple[int, ...]) -> Formula:

@@ -39,8 +39,8 @@ def apply(kernel: Kernel, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a JAX function on pytrees of numbers, or of NumPy arrays of numbers. The results are such arrays."""
     arrays, tree = jax.tree.flatten(jax.tree.map(lambda leaf: np.asarray(leaf, object), arguments))
     like = [jax.ShapeDtypeStruct(a.shape, a.flat[0].dtype if a.size else np.float32) for a in arrays]
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(like))
-    return jax.tree.structure(results).unflatten(_evaluate(kernel, traced, *arrays))
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(tree, like))
+    return jax.tree.unflatten(jax.tree.structure(results), _evaluate(kernel, traced, *arrays))
 
 
 def called_by(equation: JaxprEqn) -> Any:
@@ -49,13 +49,18 @@ def called_by(equation: JaxprEqn) -> Any:
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
 
 
+def type_of(name: Any) -> jax.ShapeDtypeStruct:
+    """Return the shape and the type of a trace's variable or literal."""
+    return name.aval
+
+
 def _evaluate(kernel: Kernel, traced: Any, *arguments: np.ndarray) -> list[np.ndarray]:
     jaxpr, fixed = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     values |= {name: constants(value, name.aval.dtype) for name, value in zip(jaxpr.constvars, fixed, strict=True)}
 
     def read(name: Any) -> np.ndarray:
-        return constants(name.val, name.aval.dtype) if isinstance(name, Literal) else values[name]
+        return constants(name.val, type_of(name).dtype) if isinstance(name, Literal) else values[name]
 
     for equation in jaxpr.eqns:
         values.update(zip(equation.outvars, _step(kernel, equation, list(map(read, equation.invars))), strict=True))

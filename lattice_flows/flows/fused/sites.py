@@ -43,7 +43,8 @@ class Layout(NamedTuple):
 
     def unpacked(self, row: Array) -> SiteWeights:
         """Return weights whose T passes the product on as it is, and adds the bias."""
-        weights = self.tree.unflatten(map(jnp.reshape, jnp.split(row, np.cumsum(self.sizes)[:-1]), self.shapes))
+        leaves = jnp.split(row, np.cumsum(self.sizes)[:-1])
+        weights = self.tree.unflatten(map(jnp.reshape, leaves, self.shapes, strict=True))
         taps = jnp.concatenate([np.eye(self.features, dtype=row.dtype), weights.stencil.taps], 1)
         return weights._replace(stencil=weights.stencil._replace(taps=taps))
 

@@ -103,7 +103,7 @@ def _tables(sweep: Sweep, arrays: _Arrays, pieces: Pieces) -> tuple[list[int], d
     size = sweep.backend.sites_in_a_part(max(sweep.steps) * length, arrays.x.shape[1])
     skipped = np.arange(0, length, size, dtype=np.int32)
     first = np.arange(count, dtype=np.int32)[:, None] * length + skipped
-    sites = jnp.clip(pieces.count[:, None] - skipped, 0, size)
+    sites = jnp.clip(pieces.filled[:, None] - skipped, 0, size)
     columns = jnp.broadcast_arrays(pieces.network[:, None], first, sites, first + (sweep.into_row or 0))
     return [step * len(skipped) for step in sweep.steps], {
         "parts": jnp.stack(columns, -1).reshape(-1, len(columns)),

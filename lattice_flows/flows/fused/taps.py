@@ -30,7 +30,7 @@ class Pieces(NamedTuple):
 
     stencil: Int[Array, "piece site neighbour"]  # rows of x
     network: Int[Array, " piece"]
-    count: Int[Array, " piece"]  # of its sites that are no padding
+    filled: Int[Array, " piece"]  # the number of its sites that are no padding
 
 
 class Stencil(NamedTuple):
@@ -94,7 +94,7 @@ def gradient_of_taps(
     if backend.trusts_xla:
         d_taps = of_networks(jnp.einsum("psnb,psfb->pnf", read_rows(x, pieces.stencil), by_piece, precision="highest"))
     else:
-        parts = jnp.stack([pieces.network, np.arange(count, dtype=np.int32) * length, pieces.count], 1)
+        parts = jnp.stack([pieces.network, np.arange(count, dtype=np.int32) * length, pieces.filled], 1)
         (d_taps,) = backend.launch(
             _add_products,
             [count],
