@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
 
 from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.device.arrays import read_rows, site_sum
 from lattice_flows.flows import site
 from lattice_flows.flows.conditioner import Conditioner
-from lattice_flows.flows.fused.sweep import Sweep
+from lattice_flows.flows.fused.sweep import SiteRows, Sweep
 from lattice_flows.flows.fused.taps import Pieces
 from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.packing import Rounds
@@ -23,7 +22,6 @@ from lattice_flows.flows.site import HeadWeights, SiteWeights, StencilWeights
 from lattice_flows.flows.variables import fixed
 from lattice_flows.kernels.backend import Backend
 
-SiteRows = Float[Array, "row batch"]
 ZERO_ROW, SIGN_ROW, FIRST_ROW = 0, 1, 2
 """A flow keeps its sites as rows in the order of drawing, after a row of zeros and a row for the peak's sign."""
 

@@ -109,5 +109,6 @@ def _start_llvm() -> None:
 
 @cache
 def _linker() -> Any:
+    """LLVM's older linker may put code and its constants further apart than the code can reach."""
     _start_llvm()
-    return binding.create_lljit_compiler()
+    return binding.create_lljit_compiler(use_jit_link=True)

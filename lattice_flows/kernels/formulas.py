@@ -29,7 +29,7 @@ class Entries:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Entrywise:
     """An operation on each entry of other such arrays."""
 
     operation: Callable[..., Number]
@@ -41,7 +41,7 @@ class Step:
         return self.args[0].shape
 
 
-type Formula = Entries | Step
+type Formula = Entries | Entrywise
 
 
 class Sum(NamedTuple):
@@ -57,8 +57,8 @@ def rearranged(formulas: Sequence[Formula], move: Callable[..., np.ndarray]) -> 
         first = alike[0]
         if all(isinstance(one, Entries) and one.source is getattr(first, "source", ()) for one in alike):
             return Entries(first.source, move(*(one.table for one in alike)), first.dtype)
-        if all(isinstance(one, Step) and one.operation is getattr(first, "operation", None) for one in alike):
-            return Step(first.operation, tuple(map(moved, *(one.args for one in alike), strict=True)), first.dtype)
+        if all(isinstance(one, Entrywise) and one.operation is getattr(first, "operation", None) for one in alike):
+            return Entrywise(first.operation, tuple(map(moved, *(one.args for one in alike), strict=True)), first.dtype)
         raise Unsupported("the parts of this array follow different formulas")
 
     return moved(*formulas)
@@ -100,7 +100,7 @@ class _Pass:
         if formula in seen:
             return
         seen.add(formula)
-        if isinstance(formula, Step):
+        if isinstance(formula, Entrywise):
             for arg in formula.args:
                 self._note_reads(arg, seen)
         elif isinstance(formula.source, np.ndarray) and formula.source.size == 1:

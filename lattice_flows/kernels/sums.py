@@ -25,7 +25,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from lattice_flows.device.arrays import batch_last
 from lattice_flows.kernels.backend import Backend
-from lattice_flows.kernels.formulas import Entries, Formula, Step, Sum, add_up, rearranged
+from lattice_flows.kernels.formulas import Entries, Entrywise, Formula, Sum, add_up, rearranged
 from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Unsupported
 from lattice_flows.kernels.rearranging import REARRANGEMENTS
@@ -124,7 +124,7 @@ def _describe(equation: JaxprEqn, formulas: list[Formula], outputs: list[_Value]
     elif name == "dot_general":
         outputs[0].as_sum = _as_sum(*formulas, dtype=dtype, axes=params["dimension_numbers"])
     elif len(outputs) == 1:
-        outputs[0].formula = Step(entrywise(equation), tuple(_widened(f, shape) for f in formulas), dtype)
+        outputs[0].formula = Entrywise(entrywise(equation), tuple(_widened(f, shape) for f in formulas), dtype)
 
 
 def _widened(formula: Formula, shape: tuple[int, ...]) -> Formula:
@@ -136,7 +136,7 @@ def _as_sum(left: Formula, right: Formula, *, dtype: np.dtype, axes: Any) -> Sum
     if axes != (((0,), (0,)), ((), ())) or len(left.shape) != 1 or not left.dtype == right.dtype == dtype:
         raise Unsupported("a product of matrices is no sum over the sites")
     left = rearranged([left], lambda table: np.broadcast_to(table, right.shape[::-1]).T)
-    return Sum(Step(Number.__mul__, (left, right), dtype), (0,))
+    return Sum(Entrywise(Number.__mul__, (left, right), dtype), (0,))
 
 
 def _sums_behind(results: list[_Value]) -> list[_Value]:

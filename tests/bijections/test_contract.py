@@ -205,7 +205,7 @@ def test_bijections_are_immutable_pytrees():
         (lambda: Affine(np.nan, 0.0), ValueError, "log_scale is nan"),
         (lambda: CubicRational.from_raw([0.0], [0.0]), ValueError, "2 even and 1 odd"),
         (lambda: StackSpec(("affine",)).build(np.zeros(2), np.zeros(1)), ValueError, "got 2 and 1"),
-        (lambda: StackSpec(("tanh",)), ValueError, "'tanh'; choose from rational"),
+        (lambda: StackSpec(("tanh",)), ValueError, "'tanh'; choose from .*rational"),
         (lambda: StackSpec("sinh"), TypeError, "tuple of names"),
         (lambda: Stack(("sinh",)), TypeError, "StackSpec"),
     ],

@@ -62,7 +62,8 @@ def test_the_density_integrates_to_one_and_describes_the_samples(architecture):
     assert mass.sum() == pytest.approx(1, abs=1e-4)
     edges = [-13, *(x[[280, 300, 320]] + step / 2), 13]
     expected = np.histogram2d(*grid.T, edges, weights=mass)[0] / mass.sum() * len(phi)
-    assert stats.chisquare(np.histogram2d(*phi.clip(-12, 12).T, edges)[0].ravel(), expected.ravel()).pvalue > 1e-3
+    found, few = np.histogram2d(*phi.clip(-12, 12).T, edges)[0], expected < 100  # χ² needs several counts in each cell
+    assert stats.chisquare(*([*cells[~few], cells[few].sum()] for cells in (found, expected))).pvalue > 1e-3
 
 
 def test_zero_mode_moves_only_the_mean_and_knows_its_jacobian():

@@ -1,7 +1,9 @@
 """JAX functions of one number, compiled by each back end, against mpmath and against JAX."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -101,3 +103,29 @@ for cpu in (Cpu.here(), dataclasses.replace(Cpu.here(), name="generic")):
     damaged.write_bytes(code[:-100])
     subprocess.run([sys.executable, "-c", program], check=True)
     assert (kept.stat().st_mtime_ns, damaged.read_bytes()) == (written, code)
+
+
+FRAGMENTED = """
+import ctypes, mmap, numpy as np
+from test_unrolling import Cpu, by_kernel
+
+by_kernel(Cpu.here(), lambda x: 2 * x, np.ones((1, 4), np.float32))  # so that all libraries are loaded
+libc, size, page = ctypes.CDLL(None), ctypes.c_size_t, mmap.PAGESIZE
+libc.mmap.restype = size
+reserve = lambda length: libc.mmap(None, size(length), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, size(0))
+start = reserve(2**40)
+while reserve(page) > start:
+    pass
+for k in range(1, 256):
+    libc.munmap(size(start + k * 2**32), size(page))
+print(by_kernel(Cpu.here(), lambda x: 3 * x + 0.5, np.ones((1, 4), np.float32)).sum())
+"""
+
+
+def test_a_kernel_loads_where_the_free_pages_lie_gigabytes_apart():
+    """As they can in a long session. Machine code must still reach its constants by 32-bit offsets."""
+    folders = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    done = subprocess.run(
+        [sys.executable, "-c", FRAGMENTED], env=os.environ | {"PYTHONPATH": folders}, capture_output=True, text=True
+    )
+    assert done.stdout == "14.0\n", done.stderr

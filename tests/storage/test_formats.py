@@ -5,12 +5,15 @@ import shutil
 from pathlib import Path
 
 import h5py
+import jax
 import numpy as np
 import pytest
 
 import lattice_flows as lf
 import truth
 from lattice_flows.config.presets import pretrained
+from lattice_flows.device.noise import normal_pair
+from lattice_flows.flows import checkerboard, multiscale
 from lattice_flows.storage.attributes import CheckpointAttributes
 from lattice_flows.storage.files import load
 from support import FORMATS, SMALL_MODEL, THEORY, arrays, assert_agrees, assert_same_file
@@ -78,8 +81,24 @@ def test_sampling_goes_on_from_the_stored_chains(folder, tmp_path):
         )
 
 
+@pytest.fixture
+def with_its_noise(folder, monkeypatch):
+    """Version 0.1.0 took only the first of each pair of random numbers. Its losses can be met only with those."""
+
+    def normal(_, key, shape, dtype, skip=0):
+        counters = skip + np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+        return normal_pair(jax.random.key_data(key), counters, dtype)[0]
+
+    if folder.parent.name == "1":
+        monkeypatch.setattr(multiscale, "normal", normal)
+        monkeypatch.setattr(checkerboard, "normal", normal)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize("folder", stored("*training"))
-def test_a_stopped_training_ends_as_it_would_have(folder, tmp_path):
+def test_a_stopped_training_ends_as_it_would_have(folder, with_its_noise, tmp_path):
     whole = arrays(folder.with_name(folder.name.replace("training", "finished")) / "model.h5")
     folder = shutil.copytree(folder, tmp_path / "run")
     so_far = load(folder / "checkpoint.h5", CheckpointAttributes).read("trainer/history")[:, 0]

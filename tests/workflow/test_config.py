@@ -136,5 +136,5 @@ def test_every_preset_ships_the_model_that_it_describes(tmp_path, name):
     run, model = Run(name, [], tmp_path), info(name).facts
     assert (model["action"], tuple(model["shape"])) == (run.theory.formula, run.theory.shape)
     assert run.tasks.settings.flow.to_dict() == model["flow"]
-    assert run.tasks.settings.train.to_dict() == model["train"]
+    assert run.tasks.settings.train.to_dict() | {"batch": model["train"]["batch"]} == model["train"]  # the device's own
     assert Run(name, [f"train.start_from={name}", "train.steps=0"], tmp_path).tasks.settings.train.steps == 0

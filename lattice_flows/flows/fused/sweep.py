@@ -16,7 +16,7 @@ from lattice_flows.flows.fused.taps import Pieces, gradient_of_taps
 from lattice_flows.flows.site import SiteWeights
 from lattice_flows.kernels.backend import Backend
 
-Rows = Float[Array, "row batch"]
+SiteRows = Float[Array, "row batch"]
 _ALIGNMENT = 4  # a GPU loads so many weights at once
 
 
@@ -30,7 +30,7 @@ class Sweep(NamedTuple):
     steps: tuple[int, ...]  # the number of pieces in each
     into_row: int | None = None  # if given, the outputs fill x from this row on, and later steps see them
 
-    def __call__(self, weights: SiteWeights, pieces: Pieces, x: Rows, inputs: Rows) -> tuple[Rows, Array]:
+    def __call__(self, weights: SiteWeights, pieces: Pieces, x: SiteRows, inputs: SiteRows) -> tuple[SiteRows, Array]:
         """Return the outputs, or x with them in it, and the sum of the function's second result.
 
         The stencil's weights begin with the network, and the head's with one head or with the network.
@@ -49,12 +49,12 @@ class _Arrays(NamedTuple):
 
     taps: Float[Array, "network neighbour feature"]
     others: Float[Array, "network weight"]
-    x: Rows
-    inputs: Rows
+    x: SiteRows
+    inputs: SiteRows
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[Rows, Array]:
+def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[SiteRows, Array]:
     steps, shared = _tables(sweep, arrays, pieces)
     x, inputs = arrays.x, arrays.inputs
     read, changed = ({"x": x}, {"outputs": jnp.zeros_like(inputs)}) if sweep.into_row is None else ({}, {"x": x})
@@ -73,7 +73,9 @@ def _sweep_and_remember(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: P
     return (outputs, total), (arrays if sweep.into_row is None else arrays._replace(x=outputs), pieces)
 
 
-def _sweep_back(sweep: Sweep, layout: Layout, remembered: Any, d_results: tuple[Rows, Array]) -> tuple[_Arrays, None]:
+def _sweep_back(
+    sweep: Sweep, layout: Layout, remembered: Any, d_results: tuple[SiteRows, Array]
+) -> tuple[_Arrays, None]:
     (arrays, pieces), (d_outputs, d_total) = remembered, d_results
     steps, shared = _tables(sweep, arrays, pieces)
     x, inputs, (networks, weights) = arrays.x, arrays.inputs, arrays.others.shape
