@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-LANES = 16
+_MACROS = subprocess.run(["gcc", "-march=native", "-dM", "-E", "-"], input=b"", capture_output=True, check=True).stdout
+LANES = 16 if b"__AVX512F__" in _MACROS else 8  # gcc compares a vector that is wider than a register lane by lane
 FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -19,7 +20,9 @@ FOLDER = tempfile.TemporaryDirectory()
 def binary(links):
     path = Path(FOLDER.name) / f"simd{links}"
     flags = "-O3", "-march=native", "-mprefer-vector-width=512", "-Wno-psabi", "-DN=1", f"-DZ={links}"
-    subprocess.run(["gcc", *flags, Path(__file__).with_name("simd.c"), "-o", path, "-lm"], check=True)
+    subprocess.run(
+        ["gcc", *flags, f"-DLANES={LANES}", Path(__file__).with_name("simd.c"), "-o", path, "-lm"], check=True
+    )
     return path
 
 
@@ -38,7 +41,7 @@ def graph(shape, m2, h):
 
 
 def series(shape, m2, lam, steps, *, h=0.0, sweeps=3, clusters=1, seed=1):
-    """(M, M², φ², S/V, F) as (observable, 16 chains, step), and the CPU seconds they took."""
+    """(M, M², φ², S/V, F) as (observable, lane, step), and the CPU seconds they took."""
     nodes = graph(shape, m2, h)
     words = map(str, (len(nodes), lam, 0, steps, steps // 20 + 200, sweeps, clusters, seed))
     done = subprocess.run([binary(2 * len(shape)), *words], input=nodes.tobytes(), capture_output=True, check=True)
@@ -46,8 +49,11 @@ def series(shape, m2, lam, steps, *, h=0.0, sweeps=3, clusters=1, seed=1):
 
 
 def observables(shape, m2, lam, steps, *, h=0.0, seed=1):
-    """Return {name: (mean, error)}, by a jackknife over 64 blocks. Both signs of every field are summed exactly."""
-    volume, blocks = np.prod(shape), 4
+    """Return {name: (mean, error)}, by a jackknife over 64 blocks. Both signs of every field are summed exactly.
+
+    The run is as long as 16 chains of so many steps.
+    """
+    volume, blocks, steps = np.prod(shape), 64 // LANES, steps * 16 // LANES
     m, _, phi2, action, f = series(shape, m2, lam, steps - steps % blocks, h=h, sweeps=6, seed=seed)[0]
     signed = m * np.tanh(h * volume * m)
     columns = signed, abs(m), m**2, m**4, phi2, action + h * (m - signed), f

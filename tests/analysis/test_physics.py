@@ -52,7 +52,8 @@ def test_reweighting_is_refused_where_the_overlap_is_small(tilted):
 
 
 def test_reweighting_is_refused_where_the_weights_have_no_variance_or_hardly_one():
-    free, nearly = (lf.sample(lf.Phi4((4, 4), m2=1.0, lam=lam), fields=False, progress=False) for lam in (0.0, 1e-4))
+    keys = dict(draws=400_000, fields=False, progress=False)
+    free, nearly = (lf.sample(lf.Phi4((4, 4), m2=1.0, lam=lam), **keys) for lam in (0.0, 1e-4))
     with pytest.raises(ValueError, match="infinite variance"):
         lf.reweight(free, m2=0.45)
     with pytest.raises(ValueError, match="so heavy a tail"):

@@ -135,7 +135,7 @@ def test_a_sector_that_no_draw_visits_sets_the_errors(kinked):
 def test_a_flow_that_misses_common_kinks_is_helped_by_default_and_distrusted_alone():
     exact = truth.ring(16, lambda x: -168 * x**2 + 58 * x**4)
     model = untrained(lf.Phi4((16,), m2=-168.0, lam=58.0), Mirrored((16,), 0.0386, 1.2016))
-    helped, alone = analyzed(model), analyzed(model, algorithm="flow")
+    helped, alone = analyzed(model, draws=400_000), analyzed(model, algorithm="flow")
     assert (helped.trusted, helped.diagnostics["algorithm"]) == (True, "mixed")
     assert_agrees(helped, exact, 0.05)
     assert alone.diagnostics["ess"] > 0.9
@@ -165,7 +165,7 @@ def test_three_wells_get_their_right_weights(tilt):
     def potential(x):
         return 0.5 * x**2 * (x**2 - 4) ** 2 - tilt * x**2 + 0.01 * x
 
-    result = analyzed(lf.CustomAction((12,), ring_action(potential), "three wells"), draws=40_000)
+    result = analyzed(lf.CustomAction((12,), ring_action(potential), "three wells"), draws=160_000)
     exact = truth.ring(12, potential)
     assert result.trusted
     assert_agrees(result, {name: exact[name] for name in ("phi2", "chi", "structure_factor")}, 0.05)

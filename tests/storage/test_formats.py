@@ -83,13 +83,13 @@ def test_sampling_goes_on_from_the_stored_chains(folder, tmp_path):
 
 @pytest.fixture
 def with_its_noise(folder, monkeypatch):
-    """Version 0.1.0 took only the first of each pair of random numbers. Its losses can be met only with those."""
+    """These runs took only the first of each pair of random numbers. Their losses can be met only with those."""
 
     def normal(_, key, shape, dtype, skip=0):
         counters = skip + np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
         return normal_pair(jax.random.key_data(key), counters, dtype)[0]
 
-    if folder.parent.name == "1":
+    if folder.parent.name in ("1", "2"):
         monkeypatch.setattr(multiscale, "normal", normal)
         monkeypatch.setattr(checkerboard, "normal", normal)
     jax.clear_caches()
