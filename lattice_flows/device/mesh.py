@@ -24,8 +24,8 @@ def precise() -> Iterator[None]:
 
 
 def all_devices() -> Mesh:
-    """Return every device of every process as a mesh."""
-    return Mesh(np.array(jax.devices()), (AXIS,))
+    """Return every device of every process as a mesh, in which those of one process lie together."""
+    return Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), (AXIS,))
 
 
 def place(tree: Any, spec: PartitionSpec) -> Any:
@@ -87,6 +87,20 @@ def to_host(tree: Any) -> Any:
         return jax.device_get(tree)
     with precise():
         return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def own_chains(chains: int) -> range:
+    """Return those of so many chains that run on this process's devices."""
+    earlier = sum(device.process_index < jax.process_index() for device in jax.devices())
+    return range(chains)[earlier * per_device(chains) :][: jax.local_device_count() * per_device(chains)]
+
+
+def own_rows(array: jax.Array) -> np.ndarray:
+    """Return the part of a split array that lies on this process's devices. No other process is asked."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start)
+    return np.concatenate(jax.device_get([shard.data for shard in shards]))
 
 
 def anywhere(*flags: bool) -> list[bool]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from lattice_flows.device.compiling import compile_to_fit
-from lattice_flows.device.mesh import all_devices, per_device, precise, share_out, to_host
+from lattice_flows.device.mesh import all_devices, own_chains, own_rows, per_device, precise, share_out, to_host
 from lattice_flows.device.sizes import SITES_IN_A_CALL
 from lattice_flows.device.trees import Packed, from_named, named
 from lattice_flows.flows.base import accelerated
@@ -25,7 +25,7 @@ _FLOW_DRAWS_IN_A_CALL, _OTHER_DRAWS_IN_A_CALL = 512, 16
 
 
 class Block(NamedTuple):
-    """The draws first ≤ n < stop of all chains, and the state after them.
+    """The draws first ≤ n < stop, and the state of all chains after them.
 
     Draws of the warm-up have negative numbers, and are left out of `draws`.
     """
@@ -94,8 +94,11 @@ class Sampler:
         """Return a state, or any part of one, in NumPy arrays."""
         return jax.tree.map(lambda array: array[: self._chains], to_host(part_of_state))
 
-    def blocks(self, state: ChainState, first: int, stop: int) -> Iterator[Block]:
-        """Make the draws first ≤ n < stop. A new run begins at −thermalization."""
+    def blocks(self, state: ChainState, first: int, stop: int, *, gathered: bool = True) -> Iterator[Block]:
+        """Make the draws first ≤ n < stop. A new run begins at −thermalization.
+
+        Unless they are `gathered`, each process gets only the draws of its own chains.
+        """
         in_sweep, waiting = self._program.draws, None
         while first < stop:
             end_of_call = (first // in_sweep + self._program.sweeps) * in_sweep
@@ -103,12 +106,12 @@ class Sampler:
             with precise():
                 state, draws = self._run(self._problem, self._key, state, np.array([first, end, self._thermalization]))
             if waiting:  # the devices work on the next block meanwhile
-                yield self._fetch(waiting)
+                yield self._fetch(waiting, gathered)
             waiting, first = Block(first, end, draws, state), end
         if waiting:
-            yield self._fetch(waiting)
+            yield self._fetch(waiting, gathered)
 
-    def _fetch(self, block: Block) -> Block:
+    def _fetch(self, block: Block, gathered: bool) -> Block:
         """Bring a call's series to the host, as (chain, draw), and keep the draws that were asked for."""
         block.state.phi.block_until_ready()  # or a warm-up, which fetches nothing, would run ahead of its report
         if block.stop == 0 and not np.isfinite(to_host(block.state.last.observables["action_density"])).all():
@@ -116,13 +119,15 @@ class Sampler:
                 "a chain found no field of finite weight while it thermalized; check the action, or train anew"
             )
         first, first_returned = max(block.first, 0), block.first - block.first % self._program.draws
+        chains = self._chains if gathered else len(own_chains(self._chains))
 
         def columns(series: Any, first: int, spacing: int = 1, stride: int = 1) -> Any:
             """Take every `spacing`-th draw from `first` on, out of series that hold every `stride`-th."""
             start, stop = (-((first_returned - number) // stride) for number in (first, block.stop))
             if start >= stop:  # then nothing need leave the devices
-                return jax.tree.map(lambda array: np.empty((self._chains, 0, *array.shape[2:]), array.dtype), series)
-            return jax.tree.map(lambda array: array[: self._chains, start : stop : spacing // stride], to_host(series))
+                return jax.tree.map(lambda array: np.empty((chains, 0, *array.shape[2:]), array.dtype), series)
+            fetched = to_host(series) if gathered else jax.tree.map(own_rows, jax.copy_to_host_async(series))
+            return jax.tree.map(lambda array: array[:chains, start : stop : spacing // stride], fetched)
 
         draws = columns(block.draws._replace(phi=None), first)
         if self._thin:

@@ -165,7 +165,9 @@ def load_ensemble(source: str | Path | Ensemble) -> Ensemble:
         raise ValueError(f"{path} holds no draws{runs_inside(path) or ' yet'}")
     try:
         ensemble = _so_far(found)
-    except FileNotFoundError:  # the run has just joined its segments
+    except FileNotFoundError:
+        if pieces(path) == found:  # otherwise the run has just joined or replaced them
+            raise
         return load_ensemble(path)
     ensemble.name = str(path)
     # The run may have joined more draws into its first piece since the pieces were listed.

@@ -1,8 +1,8 @@
 """Copying ensembles into one file: the pieces of a run end to end, or the chains of several runs side by side."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,34 @@ from lattice_flows.storage.layout import (
     is_series,
     slabs,
 )
+from lattice_flows.storage.pieces import share_path
 
 Piece = Path | Content[EnsembleAttributes]
 
 
-def _opened(piece: Piece) -> AbstractContextManager[Any]:
-    return Reader(piece, EnsembleAttributes) if isinstance(piece, Path) else nullcontext(piece)
+@contextmanager
+def _opened(piece: Piece) -> Iterator[Any]:
+    if not isinstance(piece, Path):
+        yield piece
+        return
+    with ExitStack() as opened:
+        files = [opened.enter_context(Reader(piece, EnsembleAttributes))]
+        while (chains := sum(file.shapes[ACCEPTED][0] for file in files)) < files[0].shapes[f"{STATE}/phi"][0]:
+            files.append(opened.enter_context(Reader(share_path(piece, chains), EnsembleAttributes)))
+        yield files[0] if len(files) == 1 else _WithShares(files)
+
+
+class _WithShares:
+    """The series of a segment and of its shares, read as if they were in one file."""
+
+    def __init__(self, files: Sequence[Reader]) -> None:
+        self._files, self.group = files, files[0].group
+        chains = sum(file.shapes[ACCEPTED][0] for file in files)
+        self.shapes = {path: (chains, *shape[1:]) for path, shape in files[0].shapes.items() if is_series(path)}
+
+    def read(self, path: str, index: tuple[slice, slice]) -> np.ndarray:
+        """The index must take all chains."""
+        return np.concatenate([file.read(path, index) for file in self._files])
 
 
 def join(
@@ -63,7 +85,7 @@ def join(
                     file,
                     size=(chains, length),
                     at=(0, copied[path]),
-                    unchecked=isinstance(part, Path) and part in fresh,
+                    unchecked=isinstance(source, Reader) and part in fresh,
                 )
                 copied[path] += draws
     with _opened(parts[-1]) as last:

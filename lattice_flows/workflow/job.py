@@ -21,7 +21,7 @@ class Job:
 
     progress: bool = True
     time_limit: float | None = None
-    leader: bool = True  # the one process that writes
+    leader: bool = True  # the one process that reports, and writes all but the others' shares of the draws
     stop: threading.Event = field(default_factory=threading.Event)
     started: float = field(default_factory=time.monotonic)
 

@@ -94,7 +94,7 @@ class Sampling:
             so_far = replace(attrs, next_draw=last.stop, sampling_seconds=clock.seconds)
             return Content(so_far, by_path({STATE: sampler.export(last.state), AUDIT: audit}))
 
-        segments = Segments(self._folder, beside_draws, leader=self._job.leader)
+        segments = Segments(self._folder, lengths.chains, beside_draws, leader=self._job.leader)
         parts = self._draw(sampler, lengths, segments, clock)
         if not self._job.leader:
             return None
@@ -198,7 +198,7 @@ class Sampling:
         state = sampler.restore(self._earlier.state) if self._earlier else sampler.start()
         with self._job.meter("sampling") as show:
             try:
-                for block in sampler.blocks(state, lengths.first, lengths.stop):
+                for block in sampler.blocks(state, lengths.first, lengths.stop, gathered=False):
                     segments.add(block)
                     done = max(block.stop, 0) * lengths.chains
                     show(done, lengths.stop * lengths.chains, "" if done else "thermalizing")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import lattice_flows as lf
@@ -15,14 +16,14 @@ from lattice_flows.device.ranks import own_gpus
 from lattice_flows.sampling.algorithms import default_chains
 from lattice_flows.workflow.lock import locked
 from lattice_flows.workflow.run import Run
-from support import THEORY, TRAINED, assert_same_file, finish
+from support import THEORY, TRAINED, arrays, assert_same_file, finish
 
 
-def two_ranks(folder, preparation):
+def two_ranks(folder, preparation, *keys):
     """Start the command twice, each time after some Python that can see its `rank`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    words = ["run", *TRAINED, "sample.draws=4000", "--cores", 1, "--out", folder, "--coordinator", address]
+    words = ["run", *TRAINED, "sample.draws=4000", *keys, "--cores", 1, "--out", folder, "--coordinator", address]
     script = "import sys, time\nrank = {}\n{}\nfrom lattice_flows.cli import main\nmain()"
     lines = (
         [sys.executable, "-c", script.format(k, preparation), *map(str, [*words, "--processes", 2, "--rank", k])]
@@ -43,6 +44,31 @@ joining.join = lambda *_, **__: (print("joining", file=sys.stderr, flush=True), 
     for k in signalled:
         ranks[k].send_signal(signal.SIGUSR1)
     assert all("the same command resumes" in finish(process, 75)[1] for process in ranks)
+
+
+@pytest.mark.slow
+def test_each_rank_writes_its_own_chains_and_one_process_can_go_on_from_that(tmp_path):
+    staged, keys = tmp_path / "staged", ("sample.algorithm=flow", "sample.chains=5", "sample.draws=40000")
+    stopping = """
+import itertools, lattice_flows.workflow.job as job
+polls = itertools.count(1)
+job.Clock.poll = lambda *_, **__: (True, next(polls) == 14)"""
+    for process in two_ranks(staged, stopping, *keys):
+        finish(process, 75)
+    shares = sorted(staged.glob("segments/*_chain3.h5"))
+    assert len(shares) == len(list(staged.glob("segments/*"))) / 2 > 1
+    assert [len(arrays(path)["observables/phi2"]) for path in shares] == [2] * len(shares)
+    so_far = lf.load_ensemble(staged).observables["phi2"]
+
+    shares[-1].rename(tmp_path / "lost")
+    with pytest.raises(FileNotFoundError, match=shares[-1].name):
+        lf.load_ensemble(staged)
+    (tmp_path / "lost").rename(shares[-1])
+    for folder in (staged, tmp_path / "whole"):
+        lf.run(*TRAINED, *keys, out=folder, progress=False)
+    assert_same_file(staged / "ensemble.h5", tmp_path / "whole" / "ensemble.h5")
+    np.testing.assert_array_equal(so_far, lf.load_ensemble(staged).observables["phi2"][:, : so_far.shape[1]])
+    assert not (staged / "segments").exists()
 
 
 @pytest.mark.slow
