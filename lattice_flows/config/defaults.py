@@ -103,8 +103,8 @@ def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -
 def training_steps(variance: float, *, cost: float) -> int:
     """Choose the length of training from var(log w) after the pilot; `cost` is one step's work, in sites drawn.
 
-    The worse the flow, the longer it trains: up to 12,000 steps, or about twenty minutes of one core, which draws 10⁹
-    sites in that time. But it always takes 1,000 steps, however long those last.
+    The worse the flow, the longer it trains: up to 12,000 steps, or about 10⁹ sites drawn, which take one core four
+    minutes. But it always takes 1,000 steps, however long those last.
     """
     affordable = min(1.2e9 / cost, 12_000)
     return 100 * round(max(min(4000 * variance, affordable), 1000) / 100)

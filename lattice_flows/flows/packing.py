@@ -7,8 +7,8 @@ With two pieces of three sites in a round, where a, b and c are networks:
                                     round 1   [b b b] [· · ·]        · is padding
     step 1:  c c c c c          ▶   round 2   [c c c] [c c ·]
 
-The packing is tuned on a CPU, in `device.sizes`. It decides which random number a site gets, but has no effect on
-the density.
+The packing is tuned for plain JAX on a CPU, in `device.sizes`; a fused kernel takes the same pieces and skips the
+padding. It decides which random number a site gets, but has no effect on the density.
 """
 
 from typing import NamedTuple

@@ -26,9 +26,8 @@ def normal(
     rows, batch = shape
     half = (rows + 1) // 2
     shared = {"key": jax.random.key_data(key), "sizes": np.array([half, batch, skip], np.int32)}
-    return backend.launch(_normal, [1], shared=shared, read={}, changed={"z": jnp.zeros((2 * half, batch), dtype)})[0][
-        :rows
-    ]
+    (z,) = backend.launch(_normal, [1], shared=shared, read={}, changed={"z": jnp.zeros((2 * half, batch), dtype)})
+    return z[:rows]
 
 
 def _normal(kernel: Kernel, *, key: Memory, sizes: Memory, z: Memory) -> None:
@@ -51,9 +50,8 @@ def scaled_rows(backend: Backend | None, x: Array, rows: Array, scale: Array) ->
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scaled_rows(backend: Backend, x: Array, rows: Array, scale: Array) -> Array:
     shared = {"count": np.array([len(rows)], np.int32), "rows": rows, "scale": scale[None]}
-    return backend.launch(
-        _copy, [1], shared=shared, read={"x": x}, changed={"y": jnp.zeros((len(rows), x.shape[1]), x.dtype)}
-    )[0]
+    y = jnp.zeros((len(rows), x.shape[1]), x.dtype)
+    return backend.launch(_copy, [1], shared=shared, read={"x": x}, changed={"y": y})[0]
 
 
 @_scaled_rows.defjvp

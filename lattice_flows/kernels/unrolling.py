@@ -89,10 +89,10 @@ def _step(kernel: Kernel, equation: JaxprEqn, inputs: list[np.ndarray]) -> Seque
 
 def entrywise(equation: JaxprEqn) -> Callable[..., Number]:
     """Return what an equation that acts on each entry alone does to numbers. Raise for any other."""
-    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
-    if not all(array.aval.dtype in DTYPES for array in (*equation.invars, *equation.outvars)):  # type: ignore[attr-defined]
+    name, dtype = equation.primitive.name, type_of(equation.outvars[0]).dtype
+    if not all(type_of(array).dtype in DTYPES for array in (*equation.invars, *equation.outvars)):
         raise Unsupported(f"a kernel cannot compute {name} in {dtype}")
-    if name in OPERATIONS and equation.invars[0].aval.dtype.kind in _KINDS.get(name, "biuf"):  # type: ignore[attr-defined]
+    if name in OPERATIONS and type_of(equation.invars[0]).dtype.kind in _KINDS.get(name, "biuf"):
         return partial(compute, name)
     if name in elementary.FUNCTIONS and dtype == np.float32:
         return lambda x: _evaluate(_NO_KERNEL, _traced_elementary(name), np.asarray(x, object))[0][()]
@@ -104,7 +104,7 @@ def entrywise(equation: JaxprEqn) -> Callable[..., Number]:
         "is_finite": lambda x: compute("abs", x) < math.inf,
         "select_n": _choose,
     }
-    old = equation.invars[0].aval.dtype if equation.invars else dtype  # type: ignore[attr-defined]
+    old = type_of(equation.invars[0]).dtype if equation.invars else dtype
     if old.kind != "f" or dtype.kind in "fb":  # back ends differ on a real that is too large for a whole number
         others["convert_element_type"] = lambda x: convert(x, dtype)
     if old.itemsize == dtype.itemsize:

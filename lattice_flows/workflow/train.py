@@ -136,9 +136,8 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     train = settings.train
     assert train.batch and train.learning_rate
     weights = sum(variable.size for variable in trained_variables(flow).values())
-    cost = (
-        min(train.batch, CPU_TRAINING_BATCH) * theory.volume + 2 * weights
-    )  # the optimizer spends two sites' work on each
+    optimizer_cost = 2 * weights  # in sites drawn
+    cost = min(train.batch, CPU_TRAINING_BATCH) * theory.volume + optimizer_cost
     return Trainer(
         flow,
         _loss(theory, ensemble),
