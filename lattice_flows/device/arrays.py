@@ -4,6 +4,7 @@ Users see fields as (batch, *lattice). We compute on (*lattice, batch): every si
 numbers, which vectorizes on any lattice. Under jit, a flow's transposition and the action's cancel.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,16 @@ def batch_last(phi: Any) -> Any:
 def batch_first(phi: Any) -> Any:
     """Turn (*lattice, batch) into (batch, *lattice)."""
     return phi.transpose(phi.ndim - 1, *range(phi.ndim - 1))
+
+
+def rolled(f: Any, step: int, axis: int) -> Any:
+    """Return the entries that lie `step` further along a periodic axis, of a NumPy or JAX array."""
+    xp, length = f.__array_namespace__(), f.shape[axis]
+    if xp is np or sys.modules["jax"].default_backend() == "cpu":
+        return xp.roll(f, -step, axis)
+    # A GPU's compiler stores every rolled array, but fuses a gather into the sum that follows.
+    index = (slice(None),) * axis + ((xp.arange(length, dtype=np.int32) + step) % length,)
+    return f.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, unique_indices=True)
 
 
 def site_sum(density: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from lattice_flows.device.arrays import rolled
+
 Shape = tuple[int, ...]
 Offset = tuple[int, ...]
 """The step from one site to another."""
@@ -61,8 +63,9 @@ def unit_offsets(shape: Shape) -> list[Offset]:
 
 def ahead(f: Any, offset: Offset) -> Any:
     """Return f(x + offset) at every x, for a NumPy or JAX array that begins with the lattice's axes."""
-    axes = tuple(axis for axis, step in enumerate(offset) if step)
-    return f.__array_namespace__().roll(f, tuple(-offset[axis] for axis in axes), axis=axes)
+    for axis, step in enumerate(offset):
+        f = rolled(f, step, axis) if step else f
+    return f
 
 
 def behind(f: Any, offset: Offset) -> Any:

@@ -61,3 +61,14 @@ def test_every_observable_has_the_parity_that_it_declares_and_one_value_in_numpy
     with jax.enable_x64(True):
         for name, value in jax.jit(measured)(PHI).items():
             np.testing.assert_allclose(value, here[name], err_msg=name)
+
+
+def test_an_accelerators_way_to_shift_a_field_gives_the_same_action_and_force(monkeypatch):
+    terms = Terms({(1, 0, 0): 1.0, (0, -4, 1): 0.3, (0, 0, 2): 0.7}, {2: 1.0, 4: 0.5})
+    phi = np.random.default_rng(0).normal(size=(2, 5, 3, 4)).astype(np.float32)
+    force = jax.grad(lambda phi: terms.action(phi).sum())
+    expected = force(phi)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "gather" in str(jax.make_jaxpr(terms.action)(phi))
+    np.testing.assert_allclose(jax.jit(terms.action)(phi), terms.action(phi), rtol=1e-6)
+    np.testing.assert_allclose(force(phi), expected, atol=1e-4)
