@@ -14,7 +14,7 @@ def assert_curve(curve, exact, precision):
     assert np.all(curve.error < precision * np.max(exact))
 
 
-@pytest.mark.parametrize(("shape", "h"), [((9,), 0.0), ((6, 3, 6), 0.4)])
+@pytest.mark.parametrize(("shape", "h"), [((9,), 0.0), pytest.param((6, 3, 6), 0.4, marks=pytest.mark.slow)])
 def test_correlators_match_the_free_propagator(shape, h):
     ensemble = lf.sample(lf.Phi4(shape, m2=0.5, lam=0.0, h=h), fields=False, progress=False)
     found, g = lf.correlators(ensemble), truth.propagator(shape, 0.5)
@@ -51,6 +51,7 @@ def test_reweighting_is_refused_where_the_overlap_is_small(tilted):
         lf.reweight(tilted, kappa=0.3)
 
 
+@pytest.mark.slow
 def test_reweighting_is_refused_where_the_weights_have_no_variance_or_hardly_one():
     keys = dict(draws=400_000, fields=False, progress=False)
     free, nearly = (lf.sample(lf.Phi4((4, 4), m2=1.0, lam=lam), **keys) for lam in (0.0, 1e-4))

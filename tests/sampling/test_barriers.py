@@ -63,7 +63,9 @@ def test_the_links_and_the_potential_of_a_custom_action_are_found():
     assert np.ptp(barriers.local.action(phi) - theory.host_action()(phi)) < 0.01
 
 
-@pytest.mark.parametrize("name", BARRIERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (k > 0)) for k, name in enumerate(BARRIERS)]
+)
 def test_hmc_crosses_the_barriers(name):
     theory, known = case(name)
     result = analyzed(theory, draws=40_000)
@@ -160,7 +162,7 @@ def test_wells_between_which_no_move_leads_are_distrusted(monkeypatch):
     assert any("did not meet" in problem for problem in lf.analyze(ensemble).problems)
 
 
-@pytest.mark.parametrize("tilt", [0.1, 0.45])
+@pytest.mark.parametrize("tilt", [pytest.param(0.1, marks=pytest.mark.slow), 0.45])
 def test_three_wells_get_their_right_weights(tilt):
     def potential(x):
         return 0.5 * x**2 * (x**2 - 4) ** 2 - tilt * x**2 + 0.01 * x

@@ -44,7 +44,11 @@ def test_the_other_algorithms_give_them_too(model, algorithm):
 
 @pytest.mark.parametrize(
     ("shape", "architecture"),
-    [((4, 4), "multiscale"), ((5, 5), "multiscale"), pytest.param((4, 6), "checkerboard", marks=pytest.mark.slow)],
+    [
+        ((4, 4), "multiscale"),
+        pytest.param((5, 5), "multiscale", marks=pytest.mark.slow),
+        pytest.param((4, 6), "checkerboard", marks=pytest.mark.slow),
+    ],
 )
 def test_the_free_theory_gives_the_exact_log_z(shape, architecture):
     steps = 0 if architecture == "multiscale" else 300
@@ -56,6 +60,7 @@ def test_the_free_theory_gives_the_exact_log_z(shape, architecture):
     assert_agrees(result, truth.free(shape, 1.0), 0.07)
 
 
+@pytest.mark.slow
 def test_with_default_sampling_a_barely_trained_flow_gives_right_values():
     result = analyzed(untrained(SMALL, Gaussian((4, 4), 0.8)))
     assert (result.diagnostics["algorithm"], result.trusted) == ("mixed", True)
@@ -79,7 +84,7 @@ def test_a_too_narrow_flow_is_helped_by_default_and_distrusted_alone():
     assert not alone.trusted
 
 
-@pytest.mark.parametrize("h", [0.0, 0.01])
+@pytest.mark.parametrize("h", [pytest.param(0.0, marks=pytest.mark.slow), 0.01])
 def test_a_collapsed_flow_is_helped_by_default_and_distrusted_alone(h):
     theory, exact = two_peaks(h)
     model = untrained(theory, Gaussian((8,), 0.175, 1.98))

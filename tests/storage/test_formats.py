@@ -97,6 +97,7 @@ def with_its_noise(folder, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", stored("*training"))
 def test_a_stopped_training_ends_as_it_would_have(folder, with_its_noise, tmp_path):
     whole = arrays(folder.with_name(folder.name.replace("training", "finished")) / "model.h5")
