@@ -38,15 +38,12 @@ def seconds_of(function):
 
 def through_the_api(folder):
     """Seconds for a draw, for the log_prob of a field, and for the analysis."""
-    import jax
-
     lf.use_all_cores()
     model, stored = lf.load_model(folder), lf.load_ensemble(folder)
     keys, phi = stored.attrs["config"]["sample"], stored.fields()[:, 0].repeat(-(-(2**12) // stored.volume), 0)
-    log_prob = jax.jit(lambda flow, phi: flow.log_prob(phi))
     return {
         "sample": lf.sample(model, progress=False, **keys).attrs["sampling_seconds"] / stored.draws,
-        "log_prob": seconds_of(lambda: log_prob(model.flow, phi).block_until_ready()) / len(phi),
+        "log_prob": seconds_of(lambda: model.flow.log_prob(phi).block_until_ready()) / len(phi),
         "analyze": seconds_of(lambda: lf.analyze(stored)),
     }
 

@@ -21,7 +21,6 @@ from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Kernel, Loop, Operand
 
 _THREADS = 128  # that Pallas runs together
-_BUSY_THREADS = 2**18  # about as many as an H100 holds at once
 
 
 @dataclass(frozen=True)
@@ -29,38 +28,40 @@ class Gpu(Backend):
     """With `interpret`, Pallas runs the kernels slowly on any device, which serves for tests."""
 
     interpret: bool = False
-    most_in_a_thread: int = 2
-    most_sites: int = 1
-    groups: int = 1
     trusts_xla = True
     is_tested = False
 
     def lanes(self, batch: int) -> int:
         """A weight that is loaded serves all fields of a thread. A small batch needs the threads more."""
-        return _THREADS * (self.most_in_a_thread if batch >= 16 * _THREADS else 1)
+        return _THREADS * (2 if batch >= 16 * _THREADS else 1)
 
     def registers(self, lanes: int) -> int:
+        """A thread has 255, and needs some for addresses and weights."""
         return 160 * _THREADS // lanes
 
     def sites_in_a_part(self, sites: int, batch: int) -> int:
-        return int(np.clip(sites * batch // (4 * _BUSY_THREADS), 1, self.most_sites))
+        """A step's sites are what keeps the card busy."""
+        return 1
 
     def run(self, kernel: Kernel, lanes: int, steps: Sequence[int], arrays: list[Any]) -> list[Array]:
         count = sum(not operand.is_changed for operand in kernel.operands)
         given, changed = arrays[:count], arrays[count:]
         grid = max(steps), changed[0].shape[1] // lanes
         for first, parts in zip(np.cumsum([0, *steps[:-1]]), steps, strict=True):
-            changed = _launch(self, kernel, lanes, grid, np.array([first, parts], np.int32), given, changed)
+            changed = _launch(self.interpret, kernel, lanes, grid, np.array([first, parts], np.int32), given, changed)
         return list(changed)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))  # so that all steps share one compiled kernel
 def _launch(
-    gpu: Gpu, kernel: Kernel, lanes: int, grid: tuple[int, int], span: Array, given: list[Any], changed: list[Any]
+    interpret: bool,
+    kernel: Kernel,
+    lanes: int,
+    grid: tuple[int, int],
+    span: Array,
+    given: list[Any],
+    changed: list[Any],
 ) -> list[Array]:
-    interpret = gpu.interpret
-    groups = math.gcd(gpu.groups, grid[1])
-
     def body(part: Array, block: Array, span: Any, *refs: Any) -> None:
         runner = _Runner(dict(zip(kernel.operands, refs, strict=True)), span[0] + part, block, lanes, interpret)
         pl.when(part < span[1])(lambda: runner.run(kernel.instructions))
@@ -76,12 +77,8 @@ def _launch(
             )(span, *given, *changed)
         refs = list(map(jax.new_ref, changed))
         plgpu.kernel(
-            lambda *inputs: body(
-                lax.axis_index("part"), lax.axis_index("block") * groups + lax.axis_index("group"), *inputs, *refs
-            ),
-            grid=(grid[1] // groups, grid[0]),
-            num_threads=groups,
-            thread_name="group",
+            lambda *inputs: body(lax.axis_index("part"), lax.axis_index("block"), *inputs, *refs),
+            grid=grid[::-1],
             grid_names=("block", "part"),
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
