@@ -45,9 +45,10 @@ def place(tree: Any, spec: PartitionSpec) -> Any:
 
 
 def is_at_home(tree: Any) -> bool:
-    """Whether JAX is tracing none of these arrays, and all lie on a single device of the kind that it prefers."""
+    """Whether JAX is not tracing, and these arrays all lie on a single device of the kind that it prefers."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    if jax.default_device.value is not None or any(isinstance(array, jax.core.Tracer) for array in arrays):
+    fresh = jax.numpy.add(0, 0)  # under `jit` even this is traced
+    if jax.default_device.value is not None or any(isinstance(array, jax.core.Tracer) for array in (fresh, *arrays)):
         return False
     return all([device.platform for device in array.devices()] == [jax.default_backend()] for array in arrays)
 

@@ -66,11 +66,13 @@ class Flow(nnx.Module):
 
     def best_backend(self, *, for_gradients: bool = False) -> Backend | None:
         """Return the back end to run it by on this device. Its first use there is a trial against plain JAX."""
-        if self.scale.dtype != np.float32 or not kernels_fit(math.prod(self.shape), for_gradients=for_gradients):
+        volume = math.prod(self.shape)
+        if self.scale.dtype != np.float32 or not kernels_fit(volume, for_gradients=for_gradients):
             return None
-        count, flows = trial_batch(math.prod(self.shape)), cache(self.using)
+        count, flows = trial_batch(volume), cache(self.using)
         work = _trial_gradient if for_gradients else _trial_draws
-        return better_backend(f"{self._kind}, {for_gradients=}", lambda backend: work(flows(backend), count))
+        kind_of_work = f"{self._kind}, {for_gradients=}, about 2^{volume.bit_length()} sites"
+        return better_backend(kind_of_work, lambda backend: work(flows(backend), count))
 
     def _for_call(self, argument: Any) -> Self:
         """Inside a user's own `jit`, `grad` or `vmap` it stays plain JAX, which allows every transformation."""

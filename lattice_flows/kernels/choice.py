@@ -49,11 +49,15 @@ def better_backend(kind_of_work: str, work: Work) -> Backend | None:
         kind_of_work,
         backend,
         jax.local_devices()[0].device_kind,
-        *map(_version, ("lattice_flows", "jaxlib")),
+        *map(_version, ("lattice_flows", "jaxlib", "llvmlite")),
     )
     name = "trial_" + hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]
     if name not in _verdicts:
-        _verdicts[name] = remembered(name, lambda: bytes([passes_trial(backend, work)])) == bytes([True])
+        try:
+            _verdicts[name] = remembered(name, lambda: bytes([passes_trial(backend, work)])) == bytes([True])
+        except Exception as error:  # hardware that we have not seen can fail in any way, and perhaps only today
+            warnings.warn(f"fused kernels fail on this device, so plain JAX is used: {error}", stacklevel=2)
+            _verdicts[name] = False
     return backend if _verdicts[name] else None
 
 
@@ -61,7 +65,10 @@ _version = cache(version)
 
 
 def passes_trial(backend: Backend, work: Work) -> bool:
-    """A back end that our own tests run on need only be able to write the kernels. Any other must prove itself."""
+    """A back end that our own tests run on need only be able to write the kernels. Any other must prove itself.
+
+    It raises if the kernels are wrong.
+    """
     try:
         if backend.is_tested:
             jax.eval_shape(lambda: work(backend))
@@ -69,13 +76,9 @@ def passes_trial(backend: Backend, work: Work) -> bool:
         fused, fused_seconds = _timed(work, backend)
     except Unsupported:
         return False
-    except Exception as error:  # a compiler or a driver that we have not seen can fail in any way
-        warnings.warn(f"fused kernels do not run on this device, so plain JAX is used: {error}", stacklevel=2)
-        return False
     plain, plain_seconds = _timed(work, None)
     if not all(map(_agree, fused, plain, strict=True)):
-        warnings.warn("fused kernels give other results than plain JAX on this device, so it is used", stacklevel=2)
-        return False
+        raise FloatingPointError("they give other results")
     return fused_seconds < plain_seconds
 
 

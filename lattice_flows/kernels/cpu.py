@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -85,6 +86,7 @@ class Cpu(Backend):
 
 
 _LOADED: dict[str, Any] = {}  # XLA may call them for as long as the process lives
+_LOADING = threading.Lock()
 
 
 @lru_cache(maxsize=256)
@@ -92,12 +94,13 @@ def _registered(cpu: Cpu, kernel: Kernel, lanes: int) -> str:
     """Return the name by which XLA knows the kernel. It stands for all that the machine code depends on."""
     text = llvm.text_of(kernel, lanes)
     name = "kernel_" + hashlib.sha256(f"{cpu}{llvmlite.__version__}{text}".encode()).hexdigest()[:32]
-    if name not in _LOADED:
-        code = remembered(name, lambda: cpu.machine_code(text))
-        library = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(llvm.ENTRY)
-        _LOADED[name] = library.link(_linker(), name)
-        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_LOADED[name][llvm.ENTRY])
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    with _LOADING:
+        if name not in _LOADED:
+            code = remembered(name, lambda: cpu.machine_code(text))
+            library = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(llvm.ENTRY)
+            _LOADED[name] = library.link(_linker(), name)
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_LOADED[name][llvm.ENTRY])
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return name
 
 

@@ -14,6 +14,10 @@ from lattice_flows.kernels.backend import Backend
 from lattice_flows.kernels.numbers import Number, constant, convert
 from lattice_flows.kernels.program import Kernel, Memory, Numbers, Unsupported
 
+# Each step of a smearing multiplies a formula's length by the number of neighbours, and XLA then does better.
+_MAX_PARTS = 1000
+_MAX_ENTRIES = 2**27  # of all its parts together
+
 
 @dataclass(frozen=True, eq=False)
 class Entries:
@@ -54,7 +58,9 @@ def rearranged(formulas: Sequence[Formula], move: Callable[..., np.ndarray]) -> 
 
     @cache
     def moved(*alike: Any) -> Formula:
-        first = alike[0]
+        first, parts = alike[0], moved.cache_info().currsize
+        if parts > _MAX_PARTS or parts * math.prod(first.shape) > _MAX_ENTRIES:
+            raise Unsupported("this formula has grown too long")
         if all(isinstance(one, Entries) and one.source is getattr(first, "source", ()) for one in alike):
             return Entries(first.source, move(*(one.table for one in alike)), first.dtype)
         if all(isinstance(one, Entrywise) and one.operation is getattr(first, "operation", None) for one in alike):

@@ -180,7 +180,8 @@ class _Writer:
         if number.op != "store":
             self._names[number] = self._new(f"load {kind}, {place}")
         if number.op == "add_to":
-            written = [self._new(f"fadd contract {kind} {self._names[number]}, {written[0]}")]
+            add = "fadd contract" if number.dtype.kind == "f" else "add"
+            written = [self._new(f"{add} {kind} {self._names[number]}, {written[0]}")]
         self.lines += [f"  store {kind} {value}, {place}" for value in written]
 
     def _loop(self, start: tuple[Number, ...], loop: Loop) -> None:

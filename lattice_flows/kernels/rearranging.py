@@ -8,7 +8,7 @@ import numpy as np
 
 def _broadcast(x: np.ndarray, *, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> list[np.ndarray]:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return [np.broadcast_to(np.expand_dims(x, new_axes), shape)]
+    return [np.broadcast_to(np.expand_dims(x.transpose(np.argsort(broadcast_dimensions)), new_axes), shape)]
 
 
 def _reshape(x: np.ndarray, *, new_sizes: tuple[int, ...], dimensions: Any, **_: Any) -> list[np.ndarray]:

@@ -13,8 +13,7 @@ observable needs no special form: what is not understood here simply stays with 
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -32,7 +31,7 @@ from lattice_flows.kernels.rearranging import REARRANGEMENTS
 from lattice_flows.kernels.unrolling import IDENTITIES, called_by, entrywise, type_of
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class _Value:
     """An array of the trace: output number `place` of an equation."""
 
@@ -51,6 +50,8 @@ def with_fused_sums[T](backend: Backend | None, function: Callable[[Array], T], 
         return function(phi)
     shape = (1, *phi.shape[1:])
     traced, like = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, phi.dtype))
+    if traced.effects:  # such as printing, which must neither be dropped nor happen twice
+        return function(phi)
     start = _Value(shape, formula=Entries(None, np.arange(math.prod(shape)).reshape(shape), phi.dtype))
     results = _follow(traced, [start])
     wanted = _sums_behind(results)
@@ -100,31 +101,38 @@ def _known(array: Any) -> _Value:
 def _outputs(equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     if equation.primitive.name in IDENTITIES:
         return inputs
-    is_known = all(value.known is not None for value in inputs)
+    name, is_known = equation.primitive.name, all(value.known is not None for value in inputs)
     if is_known:
         outputs = list(map(_known, _bind(equation, (value.known for value in inputs))))
     else:
         outputs = [_Value(type_of(out).shape, equation, inputs, k) for k, out in enumerate(equation.outvars)]
-    formulas = [value.formula for value in inputs if value.formula]
-    if len(formulas) == len(inputs) and (not is_known or equation.primitive.name in REARRANGEMENTS):
-        with suppress(Unsupported):
-            _describe(equation, formulas, outputs)
-    return outputs
+    formulas = [value.formula for value in inputs if value.formula and math.prod(value.shape)]
+    if len(formulas) < len(inputs) or not outputs:
+        return outputs
+    try:
+        if name in REARRANGEMENTS:
+            return [replace(output, formula=_moved(equation, formulas, k)) for k, output in enumerate(outputs)]
+        return outputs if is_known else [_computed(equation, formulas, outputs[0])]
+    except Unsupported:  # they are of the kind "later"
+        return outputs
 
 
-def _describe(equation: JaxprEqn, formulas: list[Formula], outputs: list[_Value]) -> None:
-    """Note the outputs' formulas, or that they are sums, if the equation is one that allows it."""
-    name, params, shape = equation.primitive.name, equation.params, outputs[0].shape
-    dtype = type_of(equation.outvars[0]).dtype
-    if name in REARRANGEMENTS and name != "pad":
-        for k, output in enumerate(outputs):
-            output.formula = rearranged(formulas, lambda *tables, k=k: REARRANGEMENTS[name](*tables, **params)[k])
-    elif name == "reduce_sum":
-        outputs[0].as_sum = Sum(formulas[0], params["axes"])
-    elif name == "dot_general":
-        outputs[0].as_sum = _as_sum(*formulas, dtype=dtype, axes=params["dimension_numbers"])
-    elif len(outputs) == 1:
-        outputs[0].formula = Entrywise(entrywise(equation), tuple(_widened(f, shape) for f in formulas), dtype)
+def _moved(equation: JaxprEqn, formulas: list[Formula], place: int) -> Formula:
+    """Return the formula of one output of an equation that only moves entries."""
+    if (name := equation.primitive.name) == "pad":
+        raise Unsupported("padding follows no formula of the field")
+    return rearranged(formulas, lambda *tables: REARRANGEMENTS[name](*tables, **equation.params)[place])
+
+
+def _computed(equation: JaxprEqn, formulas: list[Formula], output: _Value) -> _Value:
+    """Return the output of an equation on local arrays as a sum, or as a local array."""
+    name, params, dtype = equation.primitive.name, equation.params, type_of(equation.outvars[0]).dtype
+    if name == "reduce_sum":
+        return replace(output, as_sum=Sum(formulas[0], params["axes"]))
+    if name == "dot_general":
+        return replace(output, as_sum=_as_sum(*formulas, dtype=dtype, axes=params["dimension_numbers"]))
+    operation = entrywise(equation)
+    return replace(output, formula=Entrywise(operation, tuple(_widened(f, output.shape) for f in formulas), dtype))
 
 
 def _widened(formula: Formula, shape: tuple[int, ...]) -> Formula:

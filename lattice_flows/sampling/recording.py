@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from lattice_flows.device.mesh import precise
 from lattice_flows.device.sizes import steps_in_a_turn
-from lattice_flows.device.user_code import wrapped
+from lattice_flows.device.user_code import holds_user_code, wrapped
 from lattice_flows.kernels.backend import Backend
 from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.kernels.sums import with_fused_sums
@@ -26,6 +27,7 @@ from lattice_flows.theory.observables import Measured
 
 SPECTRUM_STRIDE = 16
 """Draws between Fourier transforms of the whole field, which cost as much as a good part of a proposal."""
+_ALIKE = 1e-5  # some sums are in float32
 
 OwnObservables = Mapping[str, Callable[[Any], Any]]
 """A user's functions of one field."""
@@ -46,9 +48,11 @@ class Instruments(NamedTuple):
 
     @classmethod
     def of(cls, theory: Theory, standard: Sequence[Measured], own: OwnObservables) -> Instruments:
-        return cls(
-            theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()}, backend_for_sums()
-        )
+        """A user's functions can hold anything, so their fused sums must first prove themselves."""
+        plain = cls(theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()})
+        fused = plain._replace(backend=backend_for_sums())
+        is_ours = not fused.backend or not holds_user_code((plain.action, plain.own))
+        return fused if is_ours or _read_alike(fused, plain, theory.trial_fields().astype(np.float32)) else plain
 
     @property
     def names(self) -> set[str]:
@@ -66,6 +70,16 @@ class Instruments(NamedTuple):
             if values[name].ndim != 1:
                 raise ValueError(f"the observable {name!r} must return one number for a field")
         return Measurement(values, slice_power(phi))
+
+
+def _read_alike(fused: Instruments, plain: Instruments, phi: np.ndarray) -> bool:
+    with precise():
+        expected = jax.jit(lambda phi: plain.read(phi).observables)(phi)
+        try:
+            found = jax.jit(lambda phi: fused.read(phi).observables)(phi)
+        except Exception:  # plain JAX could run them, so the fault is not the user's
+            return False
+        return all(np.allclose(found[name], expected[name], _ALIKE, _ALIKE, equal_nan=True) for name in expected)
 
 
 class Sums(NamedTuple):

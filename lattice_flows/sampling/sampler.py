@@ -121,9 +121,9 @@ class Sampler:
         first, first_returned = max(block.first, 0), block.first - block.first % self._program.draws
         chains = self._chains if gathered else len(own_chains(self._chains))
 
-        def columns(series: Any, first: int, spacing: int = 1, stride: int = 1) -> Any:
-            """Take every `spacing`-th draw from `first` on, out of series that hold every `stride`-th."""
-            start, stop = (-((first_returned - number) // stride) for number in (first, block.stop))
+        def columns(series: Any, wanted: int, spacing: int = 1, stride: int = 1) -> Any:
+            """Take every `spacing`-th draw from the `wanted` one on, out of series that hold every `stride`-th."""
+            start, stop = (math.ceil((number - first_returned) / stride) for number in (wanted, block.stop))
             if start >= stop:  # then nothing need leave the devices
                 return jax.tree.map(lambda array: np.empty((chains, 0, *array.shape[2:]), array.dtype), series)
             fetched = to_host(series) if gathered else jax.tree.map(own_rows, jax.copy_to_host_async(series))

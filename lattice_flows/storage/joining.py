@@ -19,6 +19,7 @@ from lattice_flows.storage.layout import (
     AUDIT,
     AXES,
     FIELDS,
+    LAST_FIELDS,
     LENGTHS,
     OBSERVABLES,
     PROPOSALS,
@@ -39,9 +40,20 @@ def _opened(piece: Piece) -> Iterator[Any]:
         return
     with ExitStack() as opened:
         files = [opened.enter_context(Reader(piece, EnsembleAttributes))]
-        while (chains := sum(file.shapes[ACCEPTED][0] for file in files)) < files[0].shapes[f"{STATE}/phi"][0]:
-            files.append(opened.enter_context(Reader(share_path(piece, chains), EnsembleAttributes)))
+        while (chains := sum(file.shapes[ACCEPTED][0] for file in files)) < files[0].shapes[LAST_FIELDS][0]:
+            if not (share := share_path(piece, chains)).exists():
+                raise FileNotFoundError(f"{share} is missing; restore it, or delete {piece.name} to go on from before")
+            files.append(opened.enter_context(Reader(share, EnsembleAttributes)))
         yield files[0] if len(files) == 1 else _WithShares(files)
+
+
+def series_lengths(parts: Sequence[Piece]) -> Counter[str]:
+    """Return the draws of each series in all these pieces together. Raise if a piece is incomplete."""
+    lengths = Counter[str]()
+    for part in parts:  # one at a time, since a long run has more segments than a process may open
+        with _opened(part) as source:
+            lengths.update({path: shape[1] for path, shape in source.shapes.items() if is_series(path)})
+    return lengths
 
 
 class _WithShares:
@@ -69,10 +81,7 @@ def join(
 
     The `fresh` pieces have only just been written, so they are not checked again.
     """
-    lengths, copied = Counter[str](), Counter[str]()
-    for part in parts:  # one at a time, since a long run has more segments than a process may open
-        with _opened(part) as source:
-            lengths.update({path: shape[1] for path, shape in source.shapes.items() if is_series(path)})
+    lengths, copied = series_lengths(parts), Counter[str]()
     if not fields:
         del lengths[FIELDS]
     for part in parts:

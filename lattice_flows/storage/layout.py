@@ -19,6 +19,7 @@ OBSERVABLES, PROPOSALS, FIELDS = "observables", "proposals", "fields/phi"
 LOG_WEIGHT, TARGET_LOG_WEIGHT = "diagnostics/log_weight", "diagnostics/target_log_weight"
 ACCEPTED, HMC_ACCEPTED = "diagnostics/accepted", "diagnostics/hmc_accepted"
 LENGTHS, STATE, SUMS = "diagnostics/chain_length", "state", "state/sums"
+LAST_FIELDS = "state/phi"
 ESTIMATES, CORRELATORS, DIAGNOSTICS = "estimates", "correlators", "diagnostics"
 AUTOCORRELATION, TIMES = "diagnostics/autocorrelation", "diagnostics/autocorrelation_time"
 AXES = ("chain", "draw")

@@ -14,7 +14,17 @@ from lattice_flows.config.reading import parse, read_values
 from lattice_flows.records import below
 from lattice_flows.storage.attributes import Attributes, CheckpointAttributes, EnsembleAttributes, ModelAttributes
 from lattice_flows.storage.files import Reader
-from lattice_flows.storage.layout import ACCEPTED, AUDIT, AXES, FIELDS, LENGTHS, OBSERVABLES, TRAINER, WEIGHTS
+from lattice_flows.storage.layout import (
+    ACCEPTED,
+    AUDIT,
+    AXES,
+    FIELDS,
+    LAST_FIELDS,
+    LENGTHS,
+    OBSERVABLES,
+    TRAINER,
+    WEIGHTS,
+)
 from lattice_flows.storage.pieces import CHECKPOINT, MODEL, pieces, runs_inside
 from lattice_flows.theory.lattice import shape_text
 
@@ -64,11 +74,11 @@ def _of_training(reader: Reader) -> dict[str, Any]:
 
 
 def _of_ensemble(reader: Reader, attrs: EnsembleAttributes) -> dict[str, Any]:
-    chains = reader.shapes[ACCEPTED][0]
     if attrs.analysis is None:
+        chains = reader.shapes[LAST_FIELDS][0]  # a segment may have the series of only some
         return {"kind": "run in progress", "chains": chains, "draws": chains * max(attrs.next_draw, 0)}
     return {
-        "chains": chains,
+        "chains": reader.shapes[ACCEPTED][0],
         "draws": int(reader.read(LENGTHS).sum()),
         "observables": [name for name in below(OBSERVABLES, reader.shapes) if name not in AXES],
         "fields": reader.shapes.get(FIELDS),

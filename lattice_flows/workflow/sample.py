@@ -23,7 +23,7 @@ from lattice_flows.sampling.results import Audit
 from lattice_flows.sampling.sampler import Block, Sampler
 from lattice_flows.storage.attributes import CheckpointAttributes, EnsembleAttributes
 from lattice_flows.storage.files import Content, Reader
-from lattice_flows.storage.joining import Piece, join
+from lattice_flows.storage.joining import Piece, join, series_lengths
 from lattice_flows.storage.layout import AUDIT, AXES, OBSERVABLES, STATE
 from lattice_flows.storage.pieces import AUDIT_CHECKPOINT, ENSEMBLE, pieces
 from lattice_flows.theory import Theory
@@ -76,6 +76,8 @@ class Sampling:
         self._earlier = _Earlier.of(found[-1]) if (found := pieces(folder)) else None
         measured = self._definitions.measured
         if self._earlier:
+            if job.leader:
+                series_lengths(found)  # a piece that is incomplete must show now, and not after the sampling
             self._check_extensible(self._earlier)
             measured = [entry for entry in measured if entry.name in self._earlier.observables]
         self._instruments = Instruments.of(theory, measured, own_observables)

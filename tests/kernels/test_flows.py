@@ -13,7 +13,8 @@ from lattice_flows.bijections import FAMILIES
 from lattice_flows.flows.base import path_sample
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.transfer import transfer
-from lattice_flows.kernels.choice import backend_here, passes_trial
+from lattice_flows.kernels import choice
+from lattice_flows.kernels.choice import backend_here
 from lattice_flows.kernels.cpu import Cpu
 from lattice_flows.kernels.program import Unsupported
 from lattice_flows.theory.gaussian import FreeField
@@ -102,15 +103,27 @@ class Unseen(Cpu):
     is_tested = False
 
 
-def trial(fused, *, slower=None):
-    """`fused` stands for the kernels' result. Whichever of the two is `slower` does some needless work."""
+@pytest.fixture
+def unseen(monkeypatch, tmp_path):
+    """Hardware that needs a trial, with a cache of its own."""
+    backend, cache = Unseen(*dataclasses.astuple(Cpu.here())), jax.config.values["jax_compilation_cache_dir"]
+    monkeypatch.setattr(choice, "backend_here", lambda: backend)
+    monkeypatch.setattr(choice, "_verdicts", {})
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield
+    jax.config.update("jax_compilation_cache_dir", cache)
+
+
+def trial(kind, fused, *, slower="plain"):
+    """As in a new process. `fused` stands for the kernels' result, and whichever is `slower` does needless work."""
 
     def work(backend):
         if slower == ("fused" if backend else "plain"):
             np.linalg.eigh(np.ones((300, 300)))
         return fused() if backend else np.arange(5.0)
 
-    return passes_trial(Unseen(*dataclasses.astuple(Cpu.here())), work)
+    choice._verdicts.clear()
+    return choice.better_backend(kind, work) is not None
 
 
 def failing(error):
@@ -120,12 +133,19 @@ def failing(error):
     return work
 
 
-def test_new_hardware_gets_the_kernels_only_if_they_agree_and_are_faster():
-    assert trial(lambda: np.arange(5.0) + 1e-6, slower="plain")
-    assert not trial(lambda: np.arange(5.0), slower="fused")
-    assert not trial(failing(Unsupported()), slower="plain")
+def test_new_hardware_gets_the_kernels_only_if_they_agree_and_are_faster(unseen):
+    assert not trial("slow", lambda: np.arange(5.0), slower="fused")
+    assert not trial("unsupported", failing(Unsupported()))
     for wrong in (np.arange(5.0) * 1.01, np.array([0, 1, 2, 3, np.nan])):
         with pytest.warns(UserWarning, match="other results"):
-            assert not trial(wrong.copy, slower="plain")
-    with pytest.warns(UserWarning, match="no such driver"):
-        assert not trial(failing(RuntimeError("no such driver")), slower="plain")
+            assert not trial("work", wrong.copy)
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert not trial("work", failing(RuntimeError("out of memory")))
+    assert trial("work", lambda: np.arange(5.0) + 1e-6)  # a failure is not held against it
+    assert trial("work", failing(RuntimeError()))  # and a pass is remembered
+
+
+def test_no_trial_begins_inside_a_users_jit(unseen, model):
+    key = jax.random.key(0)
+    assert jax.jit(lambda factor: factor * model.flow.sample(key, 3)[1])(2.0).shape == (3,)
+    assert not choice._verdicts

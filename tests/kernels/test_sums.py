@@ -1,11 +1,15 @@
 """Sums over the sites by a kernel, against the same functions in plain JAX."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import lattice_flows as lf
+from lattice_flows.kernels import sums
 from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.sampling.recording import Instruments
@@ -26,8 +30,17 @@ FUNCTIONS = {  # of one 5×6 field, and whether XLA is left with no sum over its
     "unlike halves": (lambda f: jnp.sum(jnp.concatenate([f[:2] ** 2, 3 * f[2:]]) * f), False),
     "padding": (lambda f: jnp.sum(jnp.pad(f, ((1, 0), (0, 0)), constant_values=2)[:-1] * f), False),
     "a matrix and a loop": (lambda f: jax.lax.fori_loop(0, 2, lambda _, s: s + jnp.sum(f @ f.T), 0.0), False),
+    "a turning broadcast": (lambda f: jnp.sum(jax.lax.broadcast_in_dim(f[:, :5], (5, 5), (1, 0)) * FIELD[:, :5]), True),
+    "counts by column": (lambda f: (f > 0).sum(0).max() / 2, True),
+    "an empty slice": (lambda f: jnp.sum(((f[5:] - f[:-5]) ** 2).sum(1)), False),
+    "twelve smearings": (lambda f: jnp.sum(functools.reduce(smeared, range(12), f) ** 2), False),
+    "a callback": (lambda f: jax.debug.callback(lambda _: None, f) or jnp.sum(f), False),
     "a constant": (lambda f: 2.0, True),
 }
+
+
+def smeared(f, _):
+    return 0.6 * f + 0.1 * sum(jnp.roll(f, step, axis) for step in (1, -1) for axis in (0, 1))
 
 
 def fields(count, shape):
@@ -46,7 +59,7 @@ def test_any_function_of_a_field_keeps_its_value(name):
     with jax.enable_x64(True):
         fused, phi = jax.jit(lambda phi: with_fused_sums(backend_for_sums(), plain, phi)), fields(21, (5, 6))
         np.testing.assert_allclose(fused(phi), plain(phi), rtol=1e-12, atol=1e-12)
-        assert ("tensor<21x1x5x6xf64>" not in fused.lower(phi).as_text()) == is_fused
+        assert (not re.search("tensor<21x(1x)?5x6xf64>", fused.lower(phi).as_text())) == is_fused
 
 
 @pytest.mark.parametrize("shape", [(1,), (2, 1, 3), (7, 7), (2, 3, 2, 3)])
@@ -59,3 +72,13 @@ def test_the_standard_measurements_agree(shape):
         tolerance = 1e-5 if name in ("magnetization", "structure_factor") else 1e-12  # slices are added in float32
         np.testing.assert_allclose(fused.observables[name], values, rtol=tolerance, atol=tolerance, err_msg=name)
     np.testing.assert_allclose(fused.slice_power[2:], plain.slice_power[2:], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", [lambda totals: [2 * total for total in totals], lambda _: 1 / 0])
+def test_a_users_functions_are_fused_only_if_that_gives_their_values(fault, monkeypatch):
+    theory = lf.CustomAction((5, 6), FUNCTIONS["far links"][0], "far links")
+    measured, add_up = Observables(theory).measured, sums.add_up
+    assert Instruments.of(theory, measured, {}).backend
+    monkeypatch.setattr(sums, "add_up", lambda *arguments: fault(add_up(*arguments)))
+    assert Instruments.of(theory, measured, {}).backend is None
+    assert Instruments.of(lf.Phi4((5, 6), m2=1.0, lam=1.0), measured, {"own": jnp.sum}).backend is None

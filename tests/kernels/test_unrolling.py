@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -103,6 +104,12 @@ for cpu in (Cpu.here(), dataclasses.replace(Cpu.here(), name="generic")):
     damaged.write_bytes(code[:-100])
     subprocess.run([sys.executable, "-c", program], check=True)
     assert (kept.stat().st_mtime_ns, damaged.read_bytes()) == (written, code)
+
+
+def test_threads_may_need_one_new_kernel_at_the_same_time():
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda _: by_kernel(Cpu.here(), lambda x: 7 * x - 2, np.ones((1, 4), np.float32)), range(4))
+    np.testing.assert_array_equal(list(found), 5)
 
 
 FRAGMENTED = """

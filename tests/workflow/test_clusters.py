@@ -59,10 +59,13 @@ job.Clock.poll = lambda *_, **__: (True, next(polls) == 14)"""
     assert len(shares) == len(list(staged.glob("segments/*"))) / 2 > 1
     assert [len(arrays(path)["observables/phi2"]) for path in shares] == [2] * len(shares)
     so_far = lf.load_ensemble(staged).observables["phi2"]
+    assert lf.info(staged).facts["draws"] == so_far.size
 
     shares[-1].rename(tmp_path / "lost")
     with pytest.raises(FileNotFoundError, match=shares[-1].name):
         lf.load_ensemble(staged)
+    with pytest.raises(FileNotFoundError, match=shares[-1].name):
+        lf.run(*TRAINED, *keys, out=staged, progress=False)
     (tmp_path / "lost").rename(shares[-1])
     for folder in (staged, tmp_path / "whole"):
         lf.run(*TRAINED, *keys, out=folder, progress=False)
