@@ -92,7 +92,8 @@ _LOADING = threading.Lock()
 @lru_cache(maxsize=256)
 def _registered(cpu: Cpu, kernel: Kernel, lanes: int) -> str:
     """Return the name by which XLA knows the kernel. It stands for all that the machine code depends on."""
-    text = llvm.text_of(kernel, lanes)
+    # Without AVX-512, mending an estimate of 1/√x at 0 and ∞ costs more than the estimate saves.
+    text = llvm.text_of(kernel, lanes, estimates_roots="+avx512f" in cpu.features.split(","))
     name = "kernel_" + hashlib.sha256(f"{cpu}{llvmlite.__version__}{text}".encode()).hexdigest()[:32]
     with _LOADING:
         if name not in _LOADED:

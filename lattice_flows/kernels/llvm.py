@@ -75,9 +75,9 @@ _CALLS = {  # for reals, and for signed and unsigned integers
 }
 
 
-def text_of(kernel: Kernel, lanes: int) -> str:
+def text_of(kernel: Kernel, lanes: int, *, estimates_roots: bool = False) -> str:
     """Return the module. Operands that the kernel changes are XLA's results, and the others its arguments."""
-    writer = _Writer(lanes)
+    writer = _Writer(lanes, estimates_roots)
     parts = writer.find_buffer("%arguments", 0)[1]
     given, changed = itertools.count(1), itertools.count()
     for operand in kernel.operands:
@@ -104,7 +104,8 @@ def _literal(number: Number) -> str:
 
 
 class _Writer:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, estimates_roots: bool) -> None:
+        self._estimates_roots = estimates_roots
         self.lines: list[str] = []
         self.buffers: dict[Operand, list[str]] = {}  # the data, and the first lengths
         self._lanes, self._count, self._block = lanes, itertools.count(), "work"
@@ -231,6 +232,8 @@ class _Writer:
     def _reciprocal_root(self, number: Number, kind: str, x: str) -> str:
         """`afn` allows the processor's estimate and a Newton step. That gives NaN at 0 and ∞, which change places."""
         one, infinity = (self._value(constant(value, number.dtype), number.varies) for value in (1, np.inf))
+        if not self._estimates_roots:
+            return self._new(f"fdiv {kind} {one}, {self._new(f'call {kind} @llvm.sqrt({kind} {x})')}")
         root = self._new(f"call afn contract {kind} @llvm.sqrt({kind} {x})")
         found = self._new(f"fdiv afn arcp contract {kind} {one}, {root}")
         flag, whole = (self._type(np.dtype(code), number.varies) for code in ("?", f"i{number.dtype.itemsize}"))
