@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy.special import ndtri
 
 _MAX_RANKED = 2**17  # sorting is slow, so longer chains are thinned to about this many values in all
 
@@ -32,7 +32,8 @@ def r_hat(series: Float[np.ndarray, "chain draw"]) -> float:
     def ranked(values: np.ndarray) -> float:
         _, kind, ties = np.unique(values, return_inverse=True, return_counts=True)
         ranks = np.cumsum(ties) - (ties - 1) / 2  # equal values share their mean rank
-        z = ndtri((ranks - 3 / 8) / (values.size + 1 / 4))[kind].reshape(values.shape)  # Blom's normal scores
+        scores = scipy.special.ndtri((ranks - 3 / 8) / (values.size + 1 / 4))  # Blom's
+        z = scores[kind].reshape(values.shape)
         within = z.var(1, ddof=1).mean()
         return math.sqrt((half - 1) / half + z.mean(1).var(ddof=1) / within) if within > 1e-20 else math.inf
 

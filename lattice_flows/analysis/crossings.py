@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+import scipy
 
 from lattice_flows.analysis.estimate import Estimate
 
@@ -44,7 +44,8 @@ def locate(curves: list[Points], find: Callable, least_degree: int = 1) -> tuple
     grid, rng, fits, other_fits = np.linspace(low, high, _GRID), np.random.default_rng(0), [], []
     for c in curves:
         most = min(len(c.x) - 1, _MAX_DEGREE)
-        degree = next((d for d in range(least_degree, most) if chdtrc(*c.misfit(d)[::-1]) > _GOOD_FIT), most)
+        fitting = (d for d in range(least_degree, most) if scipy.special.chdtrc(*c.misfit(d)[::-1]) > _GOOD_FIT)
+        degree = next(fitting, most)
         chi2, freedom = c.misfit(degree)
         noise = c.error * math.sqrt(max(chi2 / max(freedom, 1), 1)) * rng.normal(size=(_RESAMPLES, len(c.x)))
         fits.append(c.fit(degree, np.vstack([c.y, c.y + noise]), grid))

@@ -8,8 +8,8 @@ first at which the noise outgrows what is cut off.
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy.special import chdtrc
 
 from lattice_flows.analysis.estimate import Estimate
 
@@ -49,7 +49,7 @@ def autocorrelation(delta: Float[np.ndarray, "chain draw"], lengths: np.ndarray)
         # A slow mode of small amplitude can hide below the window's noise, yet show in the chains' means.
         between = float((delta.sum(1) ** 2 / lengths).sum()) / (total * freedom)
         cut_short = window * products[0] < variance * total**2  # the window is below 2τ
-        if chdtrc(freedom, freedom * between / variance) < _DISAGREEMENT or cut_short:
+        if scipy.special.chdtrc(freedom, freedom * between / variance) < _DISAGREEMENT or cut_short:
             variance = max(variance, between)
     return Autocorrelation(float(variance), window, rho)
 

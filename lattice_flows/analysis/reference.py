@@ -1,7 +1,7 @@
 """What an audit says: whether its reference chains met, and which rare sectors there are."""
 
 import numpy as np
-from scipy.special import fdtrc
+import scipy
 
 from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.weights import ImportanceWeights
@@ -38,7 +38,7 @@ def remembers_start(audit: Audit) -> bool:
         expected = (np.bincount(start, means) / sizes)[start]
         with np.errstate(all="ignore"):
             ratio = expected.var() / between_freedom / ((means - expected).var() / within_freedom)
-        return float(fdtrc(between_freedom, within_freedom, ratio))
+        return float(scipy.special.fdtrc(between_freedom, within_freedom, ratio))
 
     # Wells differ in where they lie, in how far out, or in how deep they are.
     return any(chance(chains[name]) < _STARTS_DIFFER for name in ("magnetization", "phi2", "action_density"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.table import mean_of
@@ -131,7 +131,7 @@ class TargetSide:
         if not np.isfinite(found).any() or math.isnan(own.log_mean):
             return cls(0.0, Estimate.unknown("the flow gives no finite weight"), 1.0)
         with np.errstate(all="ignore"):
-            relative, theirs = np.exp(found - own.log_mean), mean_of(expit(own.log_mean - log_weight))
+            relative, theirs = np.exp(found - own.log_mean), mean_of(scipy.special.expit(own.log_mean - log_weight))
             ours = own.first / (own.first + 1)
             ratio = ours.mean() / theirs.mean
             error = math.hypot(theirs.error / theirs.mean, ours.std() / ours.mean() / math.sqrt(ours.size))

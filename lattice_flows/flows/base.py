@@ -126,7 +126,7 @@ class Flow(nnx.Module):
 
 
 @partial(jax.jit, static_argnums=1)
-def _trial_draws(flow: Flow, count: int) -> tuple[Array, ...]:
+def _trial_draws(flow: Flow, count: int) -> tuple[Array, Array, Array]:
     phi, log_q = flow.sample(jax.random.key(0), count)
     return phi, log_q, flow.log_prob(phi)
 

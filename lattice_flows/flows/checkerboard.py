@@ -6,6 +6,7 @@ Each coupling layer has one stencil network and one head. The zero-mode bijectio
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp

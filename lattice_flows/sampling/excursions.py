@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
-from scipy.special import logsumexp
 
 from lattice_flows.device.arrays import batch_first, batch_last
 from lattice_flows.device.compiling import on_chains
@@ -70,7 +70,7 @@ class Scout:
         site = (log_odds + rng.gumbel(size=costs.shape)).argmax(1)  # this picks each at its odds
         moved = phi.reshape(len(phi), -1).copy()
         moved[chains, site] = 2 * centre - moved[chains, site]
-        log_chance = log_odds[chains, site] - logsumexp(log_odds, axis=1) - np.log(len(centres))
+        log_chance = log_odds[chains, site] - scipy.special.logsumexp(log_odds, axis=1) - np.log(len(centres))
         return moved.reshape(phi.shape), self._uphill(phi, moved.reshape(phi.shape)) - log_chance
 
     def _slab(self, rng: np.random.Generator, phi: Fields, number: int) -> Moved:

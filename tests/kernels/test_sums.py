@@ -1,4 +1,4 @@
-"""Sums over the sites by a kernel, against the same functions in plain JAX."""
+"""Sums over the sites and leapfrog steps by a kernel, against the same functions in plain JAX."""
 
 import functools
 import re
@@ -11,6 +11,7 @@ import pytest
 import lattice_flows as lf
 from lattice_flows.kernels import sums
 from lattice_flows.kernels.choice import backend_for_sums
+from lattice_flows.kernels.repeating import repeated
 from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.sampling.recording import Instruments
 from lattice_flows.theory.observables import Observables
@@ -60,6 +61,34 @@ def test_any_function_of_a_field_keeps_its_value(name):
         fused, phi = jax.jit(lambda phi: with_fused_sums(backend_for_sums(), plain, phi)), fields(21, (5, 6))
         np.testing.assert_allclose(fused(phi), plain(phi), rtol=1e-12, atol=1e-12)
         assert (not re.search("tensor<21x(1x)?5x6xf64>", fused.lower(phi).as_text())) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("action", "shape", "is_fused"),
+    [
+        (FUNCTIONS["far links"][0], (5, 6), True),
+        (FUNCTIONS["a random field"][0], (5, 6), True),
+        (FUNCTIONS["a transpose"][0], (5, 6), False),
+        (FUNCTIONS["open boundaries"][0], (5, 6), False),
+        (FUNCTIONS["about the mean"][0], (5, 6), False),
+        *((lambda f, s=s: lf.Phi4(s, m2=-1.3, lam=0.7, h=0.2).action(f[None])[0], s, True) for s in [(1,), (2, 1, 3)]),
+    ],
+)
+def test_leapfrog_steps_are_those_of_plain_jax(action, shape, is_fused):
+    force = jax.vmap(jax.grad(lambda f: -action(f).astype(f.dtype)), -1, -1)
+
+    def leapfrog(f, p, step):
+        p = p + step * force(f)
+        return f + step * p, p
+
+    def run(backend, count):
+        return repeated(backend, count, leapfrog, start, np.linspace(0.01, 0.05, 21, dtype=np.float32))
+
+    start = tuple(0.5 * np.random.default_rng(0).normal(size=(2, *shape, 21)).astype(np.float32))
+    fused, plain = (jax.jit(functools.partial(run, backend)) for backend in (backend_for_sums(), None))
+    for count in (0, 1, 2, 7):
+        np.testing.assert_allclose(fused(count), plain(count), rtol=1e-5, atol=1e-5)
+    assert ("while" not in fused.lower(1).as_text()) == is_fused
 
 
 @pytest.mark.parametrize("shape", [(1,), (2, 1, 3), (7, 7), (2, 3, 2, 3)])

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
+from lattice_flows.device.arrays import batch_first, batch_last
 from lattice_flows.kernels.backend import Backend
 from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.theory import Action
@@ -83,16 +84,16 @@ class InTurn(Move):
         return {move.name: move.init(free, chains) for move in self.moves}
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: Any, target: Target, turn: Turn) -> tuple[Phi, Any, None]:
-        def make(move: Move, key: PRNGKeyArray, phi: Phi, states: dict[str, Any]) -> tuple[Phi, dict[str, Any]]:
-            phi, own_state, info = move.step(key, phi, states[move.name], target, turn)
-            return phi, states | {move.name: move.adapt(own_state, phi, info, turn.tuning_rate)}
+        def make(move: Move, key: PRNGKeyArray, f: Array, states: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
+            phi, own_state, info = move.step(key, batch_first(f), states[move.name], target, turn)
+            return batch_last(phi), states | {move.name: move.adapt(own_state, phi, info, turn.tuning_rate)}
 
         branches = [partial(make, move) for move in self.moves if move.applies_to(target)]
         keys = jax.random.split(key, len(branches))
-        phi, state = jax.lax.fori_loop(
-            0, len(branches), lambda k, carry: jax.lax.switch(k, branches, keys[k], *carry), (phi, state)
+        f, state = jax.lax.fori_loop(  # in our own order, since transpositions do not cancel across a branch
+            0, len(branches), lambda k, carry: jax.lax.switch(k, branches, keys[k], *carry), (batch_last(phi), state)
         )
-        return phi, state, None
+        return batch_first(f), state, None
 
 
 def select(choice: Bool[Array, " #chain"], new: Array, old: Array) -> Array:

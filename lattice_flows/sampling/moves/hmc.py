@@ -14,6 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from lattice_flows.device.arrays import batch_first, batch_last, site_sum
+from lattice_flows.kernels.repeating import repeated
 from lattice_flows.kernels.rows import normal
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, passes, select
 from lattice_flows.theory.gaussian import FreeField
@@ -89,13 +90,12 @@ def trajectory(key: PRNGKeyArray, phi: Phi, target: Target, step: Array, leapfro
     step = (step * (0.6 + 0.8 * jitter) * jnp.minimum(luck / _SMALL_STEPS, 1)).astype(start.dtype)
     force = jax.grad(lambda f: -target.action(batch_first(f)).sum())
 
-    def leapfrog(_: Array, point: tuple[Array, Array]) -> tuple[Array, Array]:
-        f, p = point
+    def leapfrog(f: Array, p: Array, step: Array) -> tuple[Array, Array]:
         p = p + step * force(f)
         return f + step * p, p
 
     momentum = normal(target.backend, momentum_key, (phi[0].size, len(phi)), start.dtype).reshape(start.shape)
-    f, p = jax.lax.fori_loop(0, leapfrogs, leapfrog, (start + step / 2 * momentum, momentum))
+    f, p = repeated(target.backend, leapfrogs, leapfrog, (start + step / 2 * momentum, momentum), step)
     end = batch_first(f - step / 2 * p)
 
     def potential_energy(phi: Phi) -> Array:
