@@ -134,10 +134,10 @@ def _trial_draws(flow: Flow, count: int) -> tuple[Array, Array, Array]:
 @partial(jax.jit, static_argnums=1)
 def _trial_gradient(flow: Flow, count: int) -> Array:
     """The gradient of a loss that no flow is trained on, since at a minimum it would be all rounding."""
-    structure, weights, tables = nnx.split(flow, nnx.Param, ...)
+    structure, weights, *tables = nnx.split(flow, nnx.Param, ...)
 
     def loss(weights: Any) -> Array:
-        drawn = path_sample(nnx.merge(structure, weights, tables), jax.random.key(0), count)
+        drawn = path_sample(nnx.merge(structure, weights, *tables), jax.random.key(0), count)
         return drawn.log_q.sum() + jnp.sum((drawn.phi / flow.scale[...]) ** 2)
 
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.grad(loss)(weights))])
