@@ -45,11 +45,20 @@ class Gpu(Backend):
 
     def run(self, kernel: Kernel, lanes: int, steps: Sequence[int], arrays: list[Any]) -> list[Array]:
         count = sum(not operand.is_changed for operand in kernel.operands)
-        given, changed = arrays[:count], arrays[count:]
+        given, changed = list(map(_with_room, kernel.operands[:count], arrays[:count], strict=True)), arrays[count:]
         grid = max(steps), changed[0].shape[1] // lanes
-        for first, parts in zip(np.cumsum([0, *steps[:-1]]), steps, strict=True):
-            changed = _launch(self.interpret, kernel, lanes, grid, np.array([first, parts], np.int32), given, changed)
-        return list(changed)
+        launch = partial(_launch, self.interpret, kernel, lanes, grid)
+        spans = np.stack([np.cumsum([0, *steps[:-1]]), steps], 1).astype(np.int32)  # the first part, and their number
+        if self.interpret:  # which would write the kernel out again for each step
+            return lax.scan(lambda changed, span: (list(launch(span, given, changed)), None), changed, spans)[0]
+        for span in spans:
+            changed = launch(span, given, changed)
+        return changed
+
+
+def _with_room(operand: Operand, array: Any) -> Any:
+    """An address is a window as long as an entry. It can begin inside a shared array's last one, and must fit."""
+    return array if operand.varies else jnp.pad(array, (0, math.prod(operand.entry_shape)))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))  # so that all steps share one compiled kernel
@@ -127,8 +136,10 @@ class _Runner:
             return entries[...] if self._interpret else plgpu.load(entries, layout=self._layout, optimized=False)
         if number.op == "store":
             entries[...] = written[0]
+        elif self._interpret:  # which runs one part at a time
+            entries[...] += written[0]
         else:
-            (jax.ref.addupdate(entries, ..., written[0]) if self._interpret else plgpu.atomic_add(entries, written[0]))
+            plgpu.atomic_add(entries, written[0])
         return None
 
     def _vector(self, x: Any) -> Array:

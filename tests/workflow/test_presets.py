@@ -17,7 +17,7 @@ PERFORMANCE = (Path(__file__).parents[2] / "docs" / "performance.md").read_text(
 @pytest.mark.parametrize("name", pretrained())
 def test_a_shipped_model_samples_its_theory(name):
     model = lf.load_model(name)
-    result = lf.analyze(lf.sample(model, draws=8000, seed=5, progress=False))
+    result = lf.analyze(lf.sample(model, draws=16_000, seed=5, progress=False))
     assert (result.diagnostics.algorithm, result.problems) == ("flow", [])
     published = float(re.search(rf"\| `{name}` \|.*?([\d.]+)%", PERFORMANCE)[1]) / 100
     assert 1 - result.diagnostics.ess == pytest.approx(1 - published, rel=0.25, abs=0.004)
