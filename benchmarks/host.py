@@ -22,8 +22,8 @@ lf.use_all_cores()
 real_blocks, clock = Sampler.blocks, {"disk": 0.0}
 
 
-def replayed(*arguments):
-    blocks = list(real_blocks(*arguments))
+def replayed(*arguments, **keys):
+    blocks = list(real_blocks(*arguments, **keys))
     clock.update(start=time.perf_counter(), disk=0.0)
     yield from blocks
 

@@ -111,12 +111,12 @@ class CheckedFile:
         """Return the shape of every array, by its path."""
         found = {}
 
-        def note(path: str, item: Any) -> None:
-            if isinstance(item, h5py.Dataset):
-                found[path] = item.shape
+        def note(path: bytes, info: Any) -> None:  # h5py's plain objects take four times as long
+            if info.type == h5py.h5o.TYPE_DATASET:
+                found[path.decode()] = h5py.h5d.open(self._file.id, path).shape
 
         with self.blamed():
-            self._file.visititems(note)
+            h5py.h5o.visit(self._file.id, note, info=True)
         return found
 
     def read(self, path: str, index: Any = ()) -> np.ndarray:
