@@ -50,7 +50,8 @@ def through_the_api(folder):
 
 def measure(shape, architecture, family):
     volume, exact = math.prod(shape), truth.reference().get((shape, -4, 8))
-    steps, draws = 300 if exact else 50 if volume < 1000 else 15, 100_000 if exact else max(2**21 // volume, 512)
+    steps = 300 if exact or volume < 1000 else 5 * max(2**20 // volume, 8)  # the first hundred cost more
+    draws = 100_000 if exact else max(2**25 // volume, 512) // (16 if architecture == "checkerboard" else 1)
     theory = {"shape": shape, "m2": -4, "lam": 8 if exact else 5}
     words = [f"flow.architecture={architecture}", f"flow.bijection={family}", f"train.steps={steps}"]
     words += ["train.zero_mode_steps=0", "sample.algorithm=flow", f"sample.draws={draws}", "sample.chains=32"]

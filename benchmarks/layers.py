@@ -3,12 +3,12 @@
 import sys
 import timeit
 
-import bijx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from common import heading, row
 from flax import nnx
+from with_bijx import bijx
 
 from lattice_flows.bijections import LogisticMixtureCDF, StackSpec
 from lattice_flows.flows import vector
