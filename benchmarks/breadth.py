@@ -60,7 +60,7 @@ def measure(shape, architecture, family):
         job = run(theory, *words, cache=folder, out=Path(folder) / "run")
         api = timed(sys.executable, __file__, "--api", Path(folder) / "run", cache=folder).json
         batch = lf.info(Path(folder) / "run").facts["train"]["batch"]
-    d, first, last = job.json["diagnostics"], job.until("training"), job.until(f"training {steps}/")
+    d, first, last = job.json["diagnostics"], job.until("training"), job.until(f"training {steps:,}/")
     compiling = first - job.until("compiling the tr"), job.until("sampling") - job.until("compiling the sa")
     per_field = (last - first) / (steps - 5) / batch, d["sampling_seconds"] / d["draws"], api["sample"], api["log_prob"]
     found = job.estimates
