@@ -111,7 +111,7 @@ class CheckedFile:
         """Return the shape of every array, by its path."""
         found = {}
 
-        def note(path: bytes, info: Any) -> None:  # h5py's plain objects take four times as long
+        def note(path: bytes, info: Any) -> None:  # h5py's plain objects are slow to make
             if info.type == h5py.h5o.TYPE_DATASET:
                 found[path.decode()] = h5py.h5d.open(self._file.id, path).shape
 
