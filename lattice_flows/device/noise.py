@@ -1,6 +1,7 @@
 """Random numbers, cheaper than those of `jax.random` on a CPU, where its normal noise is a fifth of a proposal."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+Pair = Callable[[Array, Array, DTypeLike], tuple[Array, Array]]
+"""Gives the two numbers at each place of a stream, from its key and the places."""
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
@@ -26,14 +29,15 @@ def threefry(key: Array, counter: Array) -> tuple[Array, Array]:
     return a, b
 
 
-def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
+def drawn(pair: Pair, key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
     """Draw from the key's stream, `skip` places in. Each place gives a number in each half of the first axis."""
     half = ((shape[0] + 1) // 2, *shape[1:])
-    return jnp.concatenate(normal_pair(jax.random.key_data(key), _counters(half, skip), dtype))[: shape[0]]
+    counters = jnp.arange(skip, skip + math.prod(half), dtype=jnp.uint32).reshape(half)
+    return jnp.concatenate(pair(jax.random.key_data(key), counters, dtype))[: shape[0]]
 
 
 def normal_pair(raw_key: Array, counter: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Return the two numbers at each place of a stream, by the Box–Muller method; the tails reach 6.6 σ."""
+    """Return standard normal numbers, by the Box–Muller method; the tails reach 6.6 σ."""
     a, b = threefry(raw_key, counter)
     radius = jnp.sqrt(-2 * jnp.log(_unit(a, dtype)))
     angle = b.astype(jnp.int32).astype(dtype) * (math.pi * 2.0**-32)  # within ±π/2
@@ -41,13 +45,10 @@ def normal_pair(raw_key: Array, counter: Array, dtype: DTypeLike) -> tuple[Array
     return radius * _sine(angle), mirrored * _sine(math.pi / 2 - abs(angle))
 
 
-def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    """Draw float32 numbers above 0. Small ones are resolved to 5·10⁻¹⁰, so that rare events get their right rate."""
-    return _unit(threefry(jax.random.key_data(key), _counters(shape, 0))[0], jnp.float32)
-
-
-def _counters(shape: tuple[int, ...], skip: int) -> Array:
-    return jnp.arange(skip, skip + math.prod(shape), dtype=jnp.uint32).reshape(shape)
+def uniform_pair(raw_key: Array, counter: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Return numbers in (0, 1]. Small ones are resolved to 5·10⁻¹⁰, so that rare events get their right rate."""
+    a, b = threefry(raw_key, counter)
+    return _unit(a, dtype), _unit(b, dtype)
 
 
 def _unit(bits: Array, dtype: DTypeLike) -> Array:

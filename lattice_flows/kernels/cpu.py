@@ -16,7 +16,7 @@ from llvmlite import binding
 
 from lattice_flows.device.remembering import remembered
 from lattice_flows.kernels import llvm
-from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.backend import Backend, Blank
 from lattice_flows.kernels.program import Kernel
 
 
@@ -60,18 +60,20 @@ class Cpu(Backend):
 
     def run(self, kernel: Kernel, lanes: int, steps: Sequence[int], arrays: list[Any]) -> list[Array]:
         """Each block of fields lies together in memory, and so in the cache. XLA cancels the moves between kernels."""
-        arrays = [
-            array.reshape(len(array), -1, lanes).swapaxes(0, 1) if operand.varies else array
-            for operand, array in zip(kernel.operands, arrays, strict=True)
-        ]
-        given = [array for operand, array in zip(kernel.operands, arrays, strict=True) if not operand.is_changed]
-        changed = arrays[len(given) :]
+
+        def in_blocks(array: Any) -> Any:
+            if isinstance(array, Blank):
+                return Blank((array.shape[1] // lanes, array.shape[0], lanes), array.dtype)
+            return array.reshape(len(array), -1, lanes).swapaxes(0, 1) if array.ndim > 1 else array
+
+        arrays, given = list(map(in_blocks, arrays)), sum(not operand.is_changed for operand in kernel.operands)
+        begun = [k for k, array in enumerate(arrays[given:]) if not isinstance(array, Blank)]
         call = jax.ffi.ffi_call(
             _registered(self, kernel, lanes),
-            [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in changed],
-            input_output_aliases={1 + len(given) + k: k for k in range(len(changed))},
+            [Blank(array.shape, array.dtype) for array in arrays[given:]],
+            input_output_aliases={1 + given + place: k for place, k in enumerate(begun)},
         )
-        results = call(np.empty((sum(steps), 0), np.int8), *arrays)
+        results = call(np.empty((sum(steps), 0), np.int8), *(a for a in arrays if not isinstance(a, Blank)))
         return [array.swapaxes(0, 1).reshape(array.shape[1], -1) if array.ndim > 1 else array for array in results]
 
     def machine_code(self, text: str) -> bytes:

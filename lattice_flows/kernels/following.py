@@ -11,20 +11,21 @@ So an action or an observable needs no special form: what is not understood here
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from lattice_flows.kernels.formulas import Entries, Entrywise, Formula, Sum, rearranged
 from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Unsupported
 from lattice_flows.kernels.rearranging import REARRANGEMENTS
-from lattice_flows.kernels.unrolling import IDENTITIES, called_by, entrywise, type_of
+from lattice_flows.kernels.unrolling import entrywise, type_of, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,20 +52,14 @@ def bind(equation: Any, inputs: Any) -> Sequence[Any]:
     return results if equation.primitive.multiple_results else [results]
 
 
-def follow(traced: Any, arguments: Sequence[Value]) -> list[Value]:
-    """Find out the kind of each array in a trace, and return its results."""
-    jaxpr = getattr(traced, "jaxpr", traced)
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
-    values |= dict(zip(jaxpr.constvars, map(_known, getattr(traced, "consts", ())), strict=True))
+def follow_call(function: Callable[..., Any], arguments: Sequence[Value]) -> tuple[list[Value], Any] | None:
+    """Find out the kind of each array in a call. Return its results as a list, and the structure of their pytree.
 
-    def read(name: Any) -> Value:
-        return _known(np.asarray(name.val, type_of(name).dtype)) if isinstance(name, Literal) else values[name]
-
-    for equation in jaxpr.eqns:
-        inputs, called = list(map(read, equation.invars)), called_by(equation)
-        outputs = _outputs(equation, inputs) if called is None else follow(called, inputs)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars))
+    Return None if it has effects, such as printing, which must neither be dropped nor happen twice.
+    """
+    like = [jax.ShapeDtypeStruct(value.shape, value.formula.dtype) for value in arguments if value.formula]
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*like)
+    return None if traced.effects else (walk(traced, arguments, _known, _outputs), jax.tree.structure(results))
 
 
 def _known(array: Any) -> Value:
@@ -75,8 +70,6 @@ def _known(array: Any) -> Value:
 
 
 def _outputs(equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
-    if equation.primitive.name in IDENTITIES:
-        return inputs
     name, is_known = equation.primitive.name, all(value.known is not None for value in inputs)
     if is_known:
         outputs = list(map(_known, bind(equation, (value.known for value in inputs))))

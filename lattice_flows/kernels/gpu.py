@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.backend import Backend, Blank
 from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Kernel, Loop, Operand
 
@@ -44,6 +44,7 @@ class Gpu(Backend):
         return 1
 
     def run(self, kernel: Kernel, lanes: int, steps: Sequence[int], arrays: list[Any]) -> list[Array]:
+        arrays = [jnp.zeros_like(array) if isinstance(array, Blank) else array for array in arrays]
         count = sum(not operand.is_changed for operand in kernel.operands)
         given, changed = list(map(_with_room, kernel.operands[:count], arrays[:count], strict=True)), arrays[count:]
         grid = max(steps), changed[0].shape[1] // lanes

@@ -83,7 +83,7 @@ def text_of(kernel: Kernel, lanes: int, *, estimates_roots: bool = False) -> str
     for operand in kernel.operands:
         place = ("%results", next(changed)) if operand.is_changed else ("%arguments", next(given))
         writer.buffers[operand] = writer.find_buffer(*place, rank=2 if operand.varies else 0)
-    blocks = next(buffer[1] for operand, buffer in writer.buffers.items() if operand.varies)
+    blocks = next((buffer[1] for operand, buffer in writer.buffers.items() if operand.varies), 1)
     buffers, writer.lines = writer.lines, []
     writer.write(kernel.instructions)
     return _TEMPLATE.format(

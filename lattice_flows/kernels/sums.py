@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from lattice_flows.device.arrays import batch_last
-from lattice_flows.kernels.backend import Backend
-from lattice_flows.kernels.following import Value, bind, follow
+from lattice_flows.kernels.backend import Backend, beats_xla
+from lattice_flows.kernels.following import Value, bind, follow_call
 from lattice_flows.kernels.formulas import IndexTable, Sum
 from lattice_flows.kernels.numbers import Number, constant, convert
 from lattice_flows.kernels.program import Kernel, Memory, Numbers
@@ -23,14 +23,10 @@ from lattice_flows.kernels.program import Kernel, Memory, Numbers
 
 def with_fused_sums[T](backend: Backend | None, function: Callable[[Array], T], phi: Array) -> T:
     """Return function(phi), for a function that treats each field of the batch alike. It cannot be differentiated."""
-    if backend is None or backend.trusts_xla:
+    start = Value.of_argument("fields", (1, *phi.shape[1:]), phi.dtype)
+    if not beats_xla(backend) or (followed := follow_call(function, [start])) is None:
         return function(phi)
-    shape = (1, *phi.shape[1:])
-    traced, like = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, phi.dtype))
-    if traced.effects:  # such as printing, which must neither be dropped nor happen twice
-        return function(phi)
-    start = Value.of_argument("fields", shape, phi.dtype)
-    results = follow(traced, [start])
+    results, tree = followed
     wanted = _sums_behind(results)
     sums = add_up(backend, [value.as_sum for value in wanted if value.as_sum], batch_last(phi).reshape(-1, len(phi)))
 
@@ -44,7 +40,7 @@ def with_fused_sums[T](backend: Backend | None, function: Callable[[Array], T], 
 
         return [computed(value)[0] for value in results]
 
-    return jax.tree.unflatten(jax.tree.structure(like), jax.vmap(the_rest, (0, 1))(phi, sums))
+    return tree.unflatten(jax.vmap(the_rest, (0, 1))(phi, sums))
 
 
 def _sums_behind(results: list[Value]) -> list[Value]:

@@ -28,7 +28,7 @@ from lattice_flows.kernels.program import Kernel, Numbers, Unsupported
 from lattice_flows.kernels.rearranging import REARRANGEMENTS
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "eval_jaxpr")
-IDENTITIES = ("stop_gradient", "optimization_barrier", "copy")
+_IDENTITIES = ("stop_gradient", "optimization_barrier", "copy")
 _KINDS = {"div": "f", "abs": "f"} | dict.fromkeys(("shift_left", "shift_right_logical", "shift_right_arithmetic"), "iu")
 """The kinds of number that an operation takes, where it does not take all. LLVM leaves n/0 undefined."""
 _NO_KERNEL: Any = None  # only loops and matrix products need one
@@ -43,36 +43,41 @@ def apply(kernel: Kernel, function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(results), _evaluate(kernel, traced, *arrays))
 
 
-def called_by(equation: JaxprEqn) -> Any:
-    """Return the traced function that an equation merely calls, or None."""
-    is_call = equation.primitive.name in _CALLS
-    return equation.params.get("jaxpr", equation.params.get("call_jaxpr")) if is_call else None
-
-
 def type_of(name: Any) -> jax.ShapeDtypeStruct:
     """Return the shape and the type of a trace's variable or literal."""
     return name.aval
 
 
-def _evaluate(kernel: Kernel, traced: Any, *arguments: np.ndarray) -> list[np.ndarray]:
-    jaxpr, fixed = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+def walk[T](
+    traced: Any, arguments: Sequence[T], known: Callable[[Any], T], step: Callable[[JaxprEqn, list[T]], Sequence[T]]
+) -> list[T]:
+    """Run a trace on values of any kind. `known` makes one of a constant array, and `step` takes one equation."""
+    jaxpr = getattr(traced, "jaxpr", traced)
     values = dict(zip(jaxpr.invars, arguments, strict=True))
-    values |= {name: constants(value, name.aval.dtype) for name, value in zip(jaxpr.constvars, fixed, strict=True)}
 
-    def read(name: Any) -> np.ndarray:
-        return constants(name.val, type_of(name).dtype) if isinstance(name, Literal) else values[name]
+    def typed(name: Any, array: Any) -> T:
+        return known(array if isinstance(array, jax.Array) else np.asarray(array, type_of(name).dtype))
 
+    def read(name: Any) -> T:
+        return typed(name, name.val) if isinstance(name, Literal) else values[name]
+
+    values |= {name: typed(name, a) for name, a in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)}
     for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _step(kernel, equation, list(map(read, equation.invars))), strict=True))
+        inputs, name, params = list(map(read, equation.invars)), equation.primitive.name, equation.params
+        if name in _CALLS:
+            outputs: Sequence[T] = walk(params.get("jaxpr", params.get("call_jaxpr")), inputs, known, step)
+        else:
+            outputs = inputs if name in _IDENTITIES else step(equation, inputs)
+        values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _evaluate(kernel: Kernel, traced: Any, *arguments: np.ndarray) -> list[np.ndarray]:
+    return walk(traced, arguments, lambda array: constants(array, array.dtype), partial(_step, kernel))
 
 
 def _step(kernel: Kernel, equation: JaxprEqn, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
     name, params = equation.primitive.name, equation.params
-    if (called := called_by(equation)) is not None:
-        return _evaluate(kernel, called, *inputs)
-    if name in IDENTITIES:
-        return inputs
     if name in REARRANGEMENTS:
         return REARRANGEMENTS[name](*inputs, **params)
     if name in _REDUCTIONS:

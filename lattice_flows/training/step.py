@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float
+from threadpoolctl import ThreadpoolController
 
 from lattice_flows.device.compiling import compile_to_fit, jitted
 from lattice_flows.device.mesh import AXIS, SHARED, all_devices, per_device, place, precise
@@ -49,6 +50,7 @@ class Stepper:
         self._run, share = compile_to_fit(lower, per_device(batch), "use a smaller lattice")
         self.batch = batch if share == per_device(batch) else share * jax.device_count()
         """The batch asked for, or the smaller one that fits."""
+        self._libraries = ThreadpoolController()  # compiling has loaded LAPACK
 
     def model(self, learnt: Learnt) -> Any:
         """Return a copy of the model with these parameters."""
@@ -58,8 +60,11 @@ class Stepper:
         self, learnt: Learnt, first_step: int, rates: Float[np.ndarray, "step param"]
     ) -> tuple[Learnt, Float[np.ndarray, "step batch"]]:
         """Take a few steps with these learning rates; return their result and each sample's loss."""
-        with precise():
-            learnt, losses = self._run(self._problem, learnt, self._key, np.array(first_step), rates)
+        # Each core has a device's thread already. LAPACK's own would wait for those, and make training 7 times slower
+        # on a busy machine.
+        with precise(), self._libraries.limit(limits=1, user_api="blas"):
+            result = self._run(self._problem, learnt, self._key, np.array(first_step), rates)
+            learnt, losses = jax.block_until_ready(result)
         return learnt, np.asarray(losses, float)
 
 

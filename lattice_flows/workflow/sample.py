@@ -212,4 +212,6 @@ class Sampling:
             except KeyboardInterrupt:
                 segments.save()
                 raise
+            finally:
+                segments.wait()
         return segments.parts()

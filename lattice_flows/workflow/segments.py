@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Segments:
 
     A state can be far larger than the draws between two saves. So until a segment's draws outweigh it, they stay
     here too, and the next save replaces that segment by a longer one.
+
+    The leader writes in a thread of its own, so that the devices need not wait for the disk.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class Segments:
         self._final, self._least_bytes = pieces(folder), 0
         self._waiting: list[dict[str, np.ndarray]] = []
         self._waiting_bytes = 0  # in all processes
+        self._writing: Future[None] | None = None
         self.fresh: list[Path] = []
         """The segments that this job has written."""
 
@@ -54,17 +58,25 @@ class Segments:
         return self._waiting_bytes > (limit if ends_a_chunk else 1.25 * limit)
 
     def save(self) -> None:
-        """Every process must call this together."""
+        """Begin to write what has been added. Every process must call this together."""
         if self._waiting:
             path, state_bytes = self._write()
             self._least_bytes = DRAWS_PER_STATE * state_bytes
             if self._waiting_bytes >= self._least_bytes:
                 self._keep(path)
 
+    def wait(self) -> None:
+        """Return once all that was saved is on disk, or raise what went wrong."""
+        if writing := self._writing:
+            wait([writing])  # if this is interrupted, the next call must wait again
+            self._writing = None
+            writing.result()
+
     def parts(self) -> list[Piece]:
         """Return all draws in order. Every process must call this together."""
         if self._waiting and jax.process_count() > 1:  # the leader can see the others' draws only on disk
             self._keep(self._write()[0])
+        self.wait()
         if not self._waiting:
             return [*self._final]
         attrs, others = self._beside_draws(self._last_block)
@@ -77,13 +89,21 @@ class Segments:
         """Return the segment, and the bytes beside its draws. It is written last, so its shares are never missing."""
         attrs, others = self._beside_draws(self._last_block)
         path, own = segment_path(self._folder, self._first_draw, self._last_block.stop), own_chains(self._chains)
+        series = self._series() if own else {}
+        self.wait()
+        wait_for_all()  # or the leader's tidying up after the last segment could delete the shares of this one
         if own and not self._leader:
-            _save(share_path(path, own.start), Content(attrs, self._series()))
+            _save(share_path(path, own.start), Content(attrs, series))
         wait_for_all()
         if self._leader:
-            _save(path, Content(attrs, {**self._series(), **others}))
-            self.remove_others(path)
+            thread = ThreadPoolExecutor(1)
+            self._writing = thread.submit(self._replace_others, path, Content(attrs, {**series, **others}))
+            thread.shutdown(wait=False)
         return path, sum(array.nbytes for array in others.values())
+
+    def _replace_others(self, path: Path, content: Content[EnsembleAttributes]) -> None:
+        _save(path, content)
+        self.remove_others(path)
 
     def _keep(self, path: Path) -> None:
         self._final.append(path)
@@ -103,9 +123,10 @@ class Segments:
             (self._folder / SEGMENTS).rmdir()
 
     def _remove_all_but(self, kept: set[Path]) -> None:
-        for path, segment in ({path: path for path in segments(self._folder)} | shares(self._folder)).items():
-            if segment not in kept and (path in self.fresh or _is_segment(path)):
-                path.unlink()
+        files_in_folder = {path: path for path in segments(self._folder)} | shares(self._folder)
+        unwanted = (path for path, segment in files_in_folder.items() if segment not in kept)
+        with ThreadPoolExecutor() as threads:  # a file system takes its time over a large file
+            list(threads.map(Path.unlink, [path for path in unwanted if path in self.fresh or _is_segment(path)]))
 
 
 def _save(path: Path, content: Content[EnsembleAttributes]) -> None:

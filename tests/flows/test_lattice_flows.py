@@ -167,7 +167,12 @@ def test_tiers_pair_off_from_the_finest():
 
 def test_noise_is_normal_white_and_continues_its_stream():
     key = jax.random.key(3)
-    z, later = run(lambda: (noise.normal(key, (10**6,), np.float32), noise.normal(key, (18,), np.float32, skip=50)))
+    z, later = run(
+        lambda: (
+            noise.drawn(noise.normal_pair, key, (10**6,), np.float32),
+            noise.drawn(noise.normal_pair, key, (18,), np.float32, skip=50),
+        )
+    )
     assert stats.kstest(z, "norm").pvalue > 1e-3
     assert abs((abs(z) > 3.5).sum() - 465) < 4 * 465**0.5
     for power in (z, z * z - 1):

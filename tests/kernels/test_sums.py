@@ -11,7 +11,7 @@ import pytest
 import lattice_flows as lf
 from lattice_flows.kernels import sums
 from lattice_flows.kernels.choice import backend_for_sums
-from lattice_flows.kernels.repeating import repeated
+from lattice_flows.kernels.maps import repeated
 from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.sampling.recording import Instruments
 from lattice_flows.theory.observables import Observables

@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 import lattice_flows as lf
 import truth
 from lattice_flows.analysis.reference import remembers_start, sectors
+from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.sampling import block
 from lattice_flows.sampling.moves.reflections import cluster_roots
 from lattice_flows.theory.landscape import explore
@@ -44,8 +45,9 @@ def test_clusters_are_the_connected_components(shape, density, seed):
     ends = np.concatenate([[index[b], np.roll(index, -1, mu)[b]] for mu, b in enumerate(bonds)], 1)
     _, labels = connected_components(coo_array((np.ones(ends.shape[1]), ends), (index.size,) * 2), directed=False)
     lowest = np.unique(labels, return_index=True)[1][labels]
-    roots = jax.jit(cluster_roots, static_argnums=(1, 2))(list(bonds), offsets, shape)
-    np.testing.assert_array_equal(roots.ravel(), lowest)
+    for backend in (None, backend_for_sums()):
+        roots = jax.jit(cluster_roots, static_argnums=(1, 2, 3))(list(bonds), offsets, shape, backend)
+        np.testing.assert_array_equal(roots.ravel(), lowest)
 
 
 def test_the_links_and_the_potential_of_a_custom_action_are_found():

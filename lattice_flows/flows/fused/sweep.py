@@ -12,9 +12,9 @@ from jaxtyping import Float
 from lattice_flows.bijections import StackSpec
 from lattice_flows.device.arrays import site_sum
 from lattice_flows.flows.fused.sites import Backward, Forward, Layout, SiteFunction
-from lattice_flows.flows.fused.taps import Pieces, gradient_of_taps
+from lattice_flows.flows.fused.taps import Pieces, gradient_of_bias, gradient_of_taps
 from lattice_flows.flows.site import SiteWeights
-from lattice_flows.kernels.backend import Backend
+from lattice_flows.kernels.backend import Backend, Blank
 
 SiteRows = Float[Array, "row batch"]
 _ALIGNMENT = 4  # a GPU loads so many weights at once
@@ -88,11 +88,12 @@ def _sweep_back(
         changed={
             "d_x": jnp.zeros_like(x) if sweep.into_row is None else d_outputs,
             "d_inputs": jnp.zeros_like(inputs),
-            "d_product": jnp.zeros((len(inputs), layout.features, x.shape[1]), x.dtype),
+            "d_product": Blank((len(inputs), layout.features, x.shape[1]), x.dtype),
             "d_others": jnp.zeros((networks, weights - layout.features, x.shape[1]), x.dtype),
         },
     )
-    d_taps, d_bias = gradient_of_taps(sweep.backend, pieces, x, d_product, networks)
+    d_taps = gradient_of_taps(sweep.backend, pieces, x, d_product, networks)
+    d_bias = gradient_of_bias(pieces, d_product, networks) if layout.has_bias else jnp.zeros_like(d_taps[:, 0])
     return _Arrays(d_taps, jnp.concatenate([d_bias, d_others.sum(2)], 1), d_x, d_inputs), None
 
 

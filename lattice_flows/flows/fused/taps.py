@@ -86,23 +86,30 @@ class Stencil(NamedTuple):
 
 def gradient_of_taps(
     backend: Backend, pieces: Pieces, x: Array, d_product: Float[Array, "row feature batch"], networks: int
-) -> tuple[Array, Array]:
-    """Return those of T and of its bias: for each network, the sums of stencil ⊗ d_product and of d_product."""
+) -> Float[Array, "network neighbour feature"]:
+    """Return, for each network, the sum of stencil ⊗ d_product over its sites and the batch."""
     (count, length, neighbours), features = pieces.stencil.shape, d_product.shape[1]
-    by_piece = d_product.reshape(count, length, features, -1)
-    of_networks = partial(jax.ops.segment_sum, segment_ids=pieces.network, num_segments=networks)
-    if backend.trusts_xla:
-        d_taps = of_networks(jnp.einsum("psnb,psfb->pnf", read_rows(x, pieces.stencil), by_piece, precision="highest"))
-    else:
-        parts = jnp.stack([pieces.network, np.arange(count, dtype=np.int32) * length, pieces.filled], 1)
-        (d_taps,) = backend.launch(
-            _add_products,
-            [count],
-            shared={"parts": parts, "stencils": pieces.stencil.reshape(-1, neighbours)},
-            read={"x": x, "d_product": d_product},
-            summed={"d_taps": jnp.zeros((networks, neighbours + _TILE, features + _TILE), x.dtype)},
-        )
-    return d_taps[:, :neighbours, :features], of_networks(by_piece.sum((1, 3)))
+    if backend.trusts_xla:  # such a back end leaves zeros in the padding's d_product
+        by_piece = d_product.reshape(count, length, features, -1)
+        sums = jnp.einsum("psnb,psfb->pnf", read_rows(x, pieces.stencil), by_piece, precision="highest")
+        return jax.ops.segment_sum(sums, pieces.network, networks)
+    parts = jnp.stack([pieces.network, np.arange(count, dtype=np.int32) * length, pieces.filled], 1)
+    (d_taps,) = backend.launch(
+        _add_products,
+        [count],
+        shared={"parts": parts, "stencils": pieces.stencil.reshape(-1, neighbours)},
+        read={"x": x, "d_product": d_product},
+        summed={"d_taps": jnp.zeros((networks, neighbours + _TILE, features + _TILE), x.dtype)},
+    )
+    return d_taps[:, :neighbours, :features]
+
+
+def gradient_of_bias(pieces: Pieces, d_product: Float[Array, "row feature batch"], networks: int) -> Array:
+    """Return, for each network, the sum of d_product. No kernel has written that of the padding."""
+    count, length, _ = pieces.stencil.shape
+    is_site = np.arange(length)[:, None] < pieces.filled[:, None, None]
+    of_pieces = jnp.where(is_site, d_product.sum(2).reshape(count, length, -1), 0).sum(1)
+    return jax.ops.segment_sum(of_pieces, pieces.network, networks)
 
 
 def _add_products(

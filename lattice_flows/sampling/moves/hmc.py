@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from lattice_flows.device.arrays import batch_first, batch_last, site_sum
-from lattice_flows.kernels.repeating import repeated
+from lattice_flows.kernels.maps import repeated
 from lattice_flows.kernels.rows import normal
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, passes, select
 from lattice_flows.theory.gaussian import FreeField
@@ -94,7 +94,7 @@ def trajectory(key: PRNGKeyArray, phi: Phi, target: Target, step: Array, leapfro
         p = p + step * force(f)
         return f + step * p, p
 
-    momentum = normal(target.backend, momentum_key, (phi[0].size, len(phi)), start.dtype).reshape(start.shape)
+    momentum = normal(target.backend, momentum_key, start.shape, start.dtype)
     f, p = repeated(target.backend, leapfrogs, leapfrog, (start + step / 2 * momentum, momentum), step)
     end = batch_first(f - step / 2 * p)
 

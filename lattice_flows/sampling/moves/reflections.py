@@ -6,17 +6,34 @@ The centre c is 0, which flips the sign, or the midpoint of two wells, which exc
 import math
 from abc import abstractmethod
 from functools import reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
-from lattice_flows.device import noise
 from lattice_flows.device.arrays import batch_first, batch_last, read_rows
+from lattice_flows.kernels.backend import Backend, beats_xla
+from lattice_flows.kernels.components import lowest_connected
+from lattice_flows.kernels.maps import mapped
+from lattice_flows.kernels.rows import uniform
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, gain, passes, select
 from lattice_flows.theory.lattice import Offset, ahead, behind
 from lattice_flows.theory.local import LocalAction, SiteValues
+
+
+class Mirror(NamedTuple):
+    """What a reflection is chosen by."""
+
+    local: LocalAction
+    centre: Float[Array, " chain"]
+    share: Float[Array, " chain"]  # of the candidates that are to be tried
+    backend: Backend | None
+
+    def luck(self, key: PRNGKeyArray, f: SiteValues) -> Array:
+        """Return a uniform random number for each site."""
+        return uniform(self.backend, key, f.shape, jnp.float32)
 
 
 class Reflection(Move):
@@ -26,18 +43,18 @@ class Reflection(Move):
     """
 
     @abstractmethod
-    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
-        """Return a flag for each site. Only the `share` of the candidates is to be tried."""
+    def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
+        """Return a flag for each site."""
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, None]:
         assert target.barriers is not None
         centre_key, share_key, choice_key, accept_key = jax.random.split(key, 4)
-        barriers, f = target.barriers, batch_last(phi).astype(float)
+        barriers, f = target.barriers, batch_last(phi)
         centre = jax.random.choice(centre_key, barriers.centres, (len(phi),))
         # The errors of a poor fit add up over the sites that move, so then anything from one site to all is tried.
         share = jnp.where(barriers.faithful, 1, phi[0].size ** -jax.random.uniform(share_key, (len(phi),), float))
-        chosen = self.choose(choice_key, f, barriers.local, centre, share)
-        moved = batch_first(jnp.where(chosen, 2 * centre - f, f)).astype(phi.dtype)
+        chosen = self.choose(choice_key, f, Mirror(barriers.local, centre, share, target.backend))
+        moved = batch_first(jnp.where(chosen, 2 * centre - f.astype(float), f)).astype(phi.dtype)
         if barriers.local.fitted:
             fitted = target._replace(action=barriers.local.action)
             left_out = gain(target, phi, moved) - gain(fitted, phi, moved)
@@ -50,12 +67,16 @@ class ReflectSites(Reflection):
 
     name = "sites"
 
-    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
+    def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
+        def chance(f: SiteValues, centre: Array) -> list[Array]:
+            cost = mirror.local.site_costs(f.astype(float), centre)
+            return [jnp.exp(-jnp.maximum(cost, 0).astype(jnp.float32))]
+
         rank_key, accept_key = jax.random.split(key)
         rank = jax.random.uniform(rank_key, (*f.shape[:-1], 1), jnp.float32)
-        wins = [(rank > ahead(rank, offset)) & (rank > behind(rank, offset)) for offset in local.offsets]
-        chance = share * jnp.exp(-jnp.maximum(local.site_costs(f, centre), 0).astype(jnp.float32))
-        return reduce(jnp.logical_and, wins, noise.uniform(accept_key, f.shape) < chance)
+        wins = [(rank > ahead(rank, offset)) & (rank > behind(rank, offset)) for offset in mirror.local.offsets]
+        passed = mirror.luck(accept_key, f) < mirror.share * mapped(mirror.backend, chance, f, mirror.centre)[0]
+        return reduce(jnp.logical_and, wins, passed)
 
 
 class ReflectClusters(Reflection):
@@ -67,26 +88,41 @@ class ReflectClusters(Reflection):
 
     name = "clusters"
 
-    def choose(self, key: PRNGKeyArray, f: SiteValues, local: LocalAction, centre: Array, share: Array) -> Array:
-        flip_key, *link_keys = jax.random.split(key, 1 + len(local.offsets))
-        bonds = [
-            noise.uniform(link_key, f.shape) > jnp.exp(-cost.astype(jnp.float32))
-            for link_key, cost in zip(link_keys, local.link_costs(f, centre), strict=True)
-        ]
-        root = cluster_roots(bonds, local.offsets, f.shape)
-        cost = jnp.zeros(f.size).at[root].add(local.potential_costs(f, centre), mode="promise_in_bounds")
-        flips = noise.uniform(flip_key, f.shape) < share * jax.nn.sigmoid(-cost.reshape(f.shape).astype(jnp.float32))
+    def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
+        def costs(f: SiteValues, centre: Array) -> list[Array]:
+            """Return the potential's, and for each offset the chance that its link stays without a bond."""
+            f = f.astype(float)
+            no_bond = [jnp.exp(-cost.astype(jnp.float32)) for cost in mirror.local.link_costs(f, centre)]
+            return [mirror.local.potential_costs(f, centre), *no_bond]
+
+        flip_key, *link_keys = jax.random.split(key, 1 + len(mirror.local.offsets))
+        of_sites, *no_bond = mapped(mirror.backend, costs, f, mirror.centre)
+        bonds = [mirror.luck(link_key, f) > chance for link_key, chance in zip(link_keys, no_bond, strict=True)]
+        root = cluster_roots(bonds, mirror.local.offsets, f.shape, mirror.backend)
+        cost = jnp.zeros(f.size).at[root].add(of_sites, mode="promise_in_bounds").reshape(f.shape)
+        flips = mirror.luck(flip_key, f) < mirror.share * jax.nn.sigmoid(-cost.astype(jnp.float32))
         return read_rows(flips.ravel(), root)
 
 
-def cluster_roots(bonds: list[Array], offsets: tuple[Offset, ...], shape: tuple[int, ...]) -> Int[Array, "..."]:
-    """Return the lowest flat index in each entry's cluster.
+def cluster_roots(
+    bonds: list[Array], offsets: tuple[Offset, ...], shape: tuple[int, ...], backend: Backend | None = None
+) -> Int[Array, "..."]:
+    """Return the lowest flat index in each entry's cluster."""
+    index = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+    if not beats_xla(backend) or not bonds:
+        return _roots_all_at_once(bonds, offsets, index)
+    partners = [jnp.where(bond, ahead(index, offset), index) for bond, offset in zip(bonds, offsets, strict=True)]
+    return lowest_connected(backend, jnp.stack(partners).reshape(len(bonds), -1)).reshape(shape)
+
+
+def _roots_all_at_once(bonds: list[Array], offsets: tuple[Offset, ...], index: Array) -> Array:
+    """This is for a GPU, on which no entry can wait for the one before.
 
     Every entry points at one with a lower index in its cluster. In each round, that one is re-pointed at the lowest
     that the entry sees across its bonds, and the pointers are followed. This takes about log V rounds on any
     cluster, where passing labels from neighbour to neighbour would take as many as the cluster is long.
     """
-    size = math.prod(shape)
+    size, shape = index.size, index.shape
 
     def followed(root: Array) -> Array:
         return read_rows(root.ravel(), root)
@@ -108,5 +144,5 @@ def cluster_roots(bonds: list[Array], offsets: tuple[Offset, ...], shape: tuple[
         root, seen = state
         return (root != seen).any()
 
-    first = followed(lowest_in_sight(jnp.arange(size, dtype=jnp.int32).reshape(shape)))
+    first = followed(lowest_in_sight(index))
     return jax.lax.while_loop(unsettled, merge, (first, lowest_in_sight(first)))[0]
