@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from lattice_flows import Estimate
+from lattice_flows import Estimate, Phi4
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))  # for `truth`
@@ -65,6 +65,14 @@ def run(config, *words, cache=None, out=None):
 def shipped(name):
     """The words that sample with a preset's shipped model, by independent Metropolis alone."""
     return name, f"train.start_from={name}", "train.steps=0", "sample.algorithm=flow"
+
+
+def peer(name, theory):
+    """Time one of peers.py on a theory in any convention, and return its effective samples per second."""
+    links, potential = Phi4(**theory).terms
+    stiffness = max(links.values())
+    couplings = potential[2] / stiffness, potential[4] / stiffness**2
+    return float(timed(sys.executable, HERE / "peers.py", name, *couplings, *theory["shape"]).out)
 
 
 def heading(*cells):

@@ -11,9 +11,9 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from common import HERE, heading, row, run, shipped, timed
+from common import HERE, heading, peer, row, run, shipped
 
-from truth import pull, reference
+from truth import of_preset, pull
 
 DRAWS = {"phi4-20": 10**7, "phi4-32": 10**7, "phi4-64": 4 * 10**6, "phi4-128": 10**6, "phi4-3d-8": 10**7}
 TRAINED = "phi4-128"
@@ -31,7 +31,8 @@ def sampling(name, draws, *words):
 
 
 def training(steps):
-    return run(TRAINED, f"train.steps={steps}", "sample.draws=20000", "--device", args.device, cache=cache.name)
+    words = "train.start_from=phi4-64", f"train.steps={steps}", f"sample.draws={round(args.share * 10**5)}"
+    return run(TRAINED, *words, "--device", args.device, cache=cache.name)
 
 
 def kernel_tests():
@@ -43,7 +44,7 @@ def kernel_tests():
 
 with ThreadPoolExecutor(len(DRAWS) + 2) as pool:
     tested, cold_training = pool.submit(kernel_tests), pool.submit(training, 5)
-    cold = dict(zip(DRAWS, pool.map(sampling, DRAWS, [10**5] * len(DRAWS)), strict=True))
+    cold = dict(zip(DRAWS, pool.map(sampling, DRAWS, [round(args.share * 10**5)] * len(DRAWS)), strict=True))
 print("Tests of the kernels:", tested.result().stdout.splitlines()[-1])
 failures += [tested.result().stdout] * bool(tested.result().returncode)
 
@@ -53,8 +54,7 @@ for name, draws in DRAWS.items():
     job, bare = (sampling(name, round(args.share * draws), f"sample.fields={kept}") for kept in ("true", "false"))
     found = [one.json["diagnostics"] for one in (job, bare)]
     rates[name], without = (d["effective_samples"] / d["sampling_seconds"] for d in found)
-    theory = job.json["theory"]
-    known = reference().get((tuple(theory["shape"]), theory["m2"], theory["lam"]), {})
+    known = of_preset(name, job.json["theory"])
     pulls = [abs(pull(job.estimates[key], value)) for key, value in known.items() if key in job.estimates]
     waits = (f"{one.until('sampling'):.0f}" for one in (cold[name], job))
     worst = f"{max(pulls):.1f}" if pulls else ""
@@ -72,8 +72,8 @@ times = (
 row(f"`{TRAINED}`", steps, f"{job.json['diagnostics']['ess']:.1%}", *times)
 
 heading("Peer at 32²", "Effective/s", "Our ratio")
-for peer in ("hmc", "overrelaxation"):
-    theirs = float(timed(sys.executable, HERE / "peers.py", peer, -4, 4.572, 32, 32).out)
-    row(peer, f"{theirs:,.0f}", f"{rates['phi4-32'] / theirs:.3g}")
+for name in ("hmc", "overrelaxation"):
+    theirs = peer(name, {"shape": (32, 32), "m2": -4, "lam": 4.572})
+    row(name, f"{theirs:,.0f}", f"{rates['phi4-32'] / theirs:.3g}")
 print(f"\n{time.monotonic() - start:.0f} s in all")
 sys.exit("\n".join(failures) or 0)

@@ -94,7 +94,8 @@ def census(program, name="ENTRY"):
 def kernel_bytes(flow):
     """Each site of a sampling kernel reads its stencil and its noise, and writes its value and its log q."""
     passes = [2] + [1] * (len(flow.tiers) - 1)  # the coarse tier is evaluated for both signs
-    return sum(4 * n * tier.count * (tier.rows.shape[-1] + 3) for n, tier in zip(passes, flow.tiers, strict=True))
+    rows = [tier.count * (tier.rows.shape[-1] + tier.far_rows.shape[-1] + 3) for tier in flow.tiers]
+    return 4 * np.dot(passes, rows)
 
 
 class Compiled(Exception):

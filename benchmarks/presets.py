@@ -4,9 +4,10 @@ import argparse
 import math
 import sys
 
-from common import HERE, heading, row, run, shipped, timed
+from common import heading, peer, row, run, shipped
 
 import lattice_flows as lf
+import truth
 
 PEERS = {"cluster": "vectorized clusters in C", "hmc": "blackjax HMC"}
 parser = argparse.ArgumentParser(description=__doc__)
@@ -16,62 +17,38 @@ parser.add_argument("--plot", help="a PNG file for ESS and cost against L; needs
 parser.add_argument("--times", type=int, default=1, help="how many times as many draws to make, as on a GPU")
 args = parser.parse_args()
 
-
-def training_seconds(name):
-    """With the models that it was grown from."""
-    facts = lf.info(name).facts
-    parent = facts["train"].get("start_from")
-    return facts["training_seconds"] + (training_seconds(parent) if parent else 0)
-
-
 rates, ess = {"lattice_flows": {}} | {label: {} for label in PEERS.values()}, {}
+tails, compared, failed = ("Tail index", "Largest weight"), [], []
 heading(
-    "Preset",
-    "Draws",
-    "ESS",
-    "Acceptance",
-    "Tail index",
-    "Largest weight",
-    "Longest rejection",
-    "Effective/s",
-    "Training",
+    "Preset", "Draws", "ESS", "Acceptance", *tails, "Largest pull", "Effective/s", *(["Clusters", "Ratio"] * args.peers)
 )
-compared = {}
 for name in args.names:
     facts = lf.info(name).facts
-    quick = math.prod(facts["shape"]) <= 1024 and facts["flow"]["architecture"] == "multiscale"
-    draws = args.times * (10**6 if quick else 10**5)
-    result = run(*shipped(name), f"sample.draws={draws}", "seed=20270104").json
-    d = result["diagnostics"]
-    rate = d["effective_samples"] / d["sampling_seconds"]
-    tails = f"{d['tail_index']:.2f}", f"{d['largest_weight']:.1f}", d["longest_rejection"]
-    label = f"`{name}`" + ("" if d["trusted"] else " (not trusted)")
-    row(
-        label,
-        f"{draws:,}",
-        f"{d['ess']:.2%}",
-        f"{d['acceptance']:.1%}",
-        *tails,
-        f"{rate:,.0f}",
-        f"{training_seconds(name):.0f} s",
-    )
-    side = facts["shape"][0]
-    if name == f"phi4-{side}":
+    volume, side = math.prod(facts["shape"]), facts["shape"][0]
+    quick = volume <= 1024 and facts["flow"]["architecture"] == "multiscale"
+    draws = args.times * (10**6 if quick else 10**5 if volume < 2**14 else 20_000)
+    job = run(*shipped(name), f"sample.draws={draws}", "seed=20270104")
+    d, theory = job.json["diagnostics"], job.json["theory"]
+    rate, known = d["effective_samples"] / d["sampling_seconds"], truth.of_preset(name, theory)
+    pulls = [abs(truth.pull(job.estimates[key], value)) for key, value in known.items() if key in job.estimates]
+    failed += [f"{name}: {d['problems']}"] * (max(pulls, default=0) > 4 or not d["trusted"])
+    cells = [f"`{name}`", f"{draws:,}", f"{d['ess']:.2%}", f"{d['acceptance']:.1%}", f"{d['tail_index']:.2f}"]
+    cells += [f"{d['largest_weight']:.1f}", f"{max(pulls):.1f}" if pulls else "", f"{rate:,.0f}"]
+    is_plotted = name == f"phi4-{side}"
+    if is_plotted:
         rates["lattice_flows"][side], ess[side] = rate, d["ess"]
-    if name in (f"phi4-{side}", "phi4-3d-8"):
-        compared[name] = result["theory"], rate
+    if args.peers and name not in ("paper-20", "phi4-20-broken", "phi4-512"):
+        theirs = peer("cluster", theory)
+        rates[PEERS["cluster"]] |= {side: theirs} if is_plotted else {}
+        cells += [f"{theirs:,.0f}", f"{rate / theirs:.2f}"]
+        compared += [(name, theory, rate)] * (is_plotted and side <= 64)
+    row(*cells)
 
-if args.peers:
-    heading("Preset", "Peer", "Its effective samples per second", "Our ratio", "Effective samples that repay training")
-    for name, (theory, ours) in compared.items():
-        side, plane = theory["shape"][0], len(theory["shape"]) == 2
-        for peer in PEERS if plane and side <= 64 else ["cluster"]:
-            words = peer, theory["m2"], theory["lam"], *theory["shape"]
-            theirs = float(timed(sys.executable, HERE / "peers.py", *words).out)
-            rates[PEERS[peer]] |= {side: theirs} if plane else {}
-            repaid = training_seconds(name) / (1 / theirs - 1 / ours)
-            repaid = f"{float(f'{repaid:.2g}'):,.0f}" if repaid > 0 else "never"
-            row(f"`{name}`", PEERS[peer], f"{theirs:,.0f}", f"{ours / theirs:.2f}", repaid)
+if compared:
+    heading("Preset", "HMC, effective/s", "Ratio")
+for name, theory, rate in compared:
+    rates[PEERS["hmc"]][theory["shape"][0]] = theirs = peer("hmc", theory)
+    row(f"`{name}`", f"{theirs:,.0f}", f"{rate / theirs:.0f}")
 
 if args.plot:
     import matplotlib.pyplot as plt
@@ -89,3 +66,4 @@ if args.plot:
         ax.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     figure.legend(handles=[*right.lines, left.lines[1]], loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(args.plot, dpi=110)
+sys.exit("\n".join(failed) or 0)

@@ -2,10 +2,13 @@
 
 phi4.csv has one-sigma errors, in the (m2, lam) convention. Its `exact` rows come from a transfer matrix on Gauss
 nodes, and its `monte_carlo` rows from Metropolis sweeps and Wolff clusters in C, with a 100-block jackknife.
-barriers.json has means and errors from benchmarks/simd.c, with a jackknife over 64 blocks.
+barriers.json has means and errors from benchmarks/simd.c, with a jackknife over 64 blocks. So has
+presets.json, but for its hopping theories: those are by Tan, Aarts, Habibi, Lucini and Wang (arXiv:2607.08505), as the
+README of their data set gives them (CC BY 4.0).
 """
 
 import csv
+import json
 import math
 from pathlib import Path
 
@@ -20,6 +23,13 @@ def reference():
             key = tuple(map(int, row["shape"].split("x"))), float(row["m2"]), float(row["lam"])
             table.setdefault(key, {})[row["observable"]] = float(row["value"]), float(row["error"])
     return table
+
+
+def of_preset(name, theory):
+    """Return {observable: (value, error)} of a preset, whose theory is given as its keys."""
+    listed = json.loads(Path(__file__).with_name("presets.json").read_text()).get(name, {})
+    known = reference().get((tuple(theory["shape"]), theory.get("m2"), theory["lam"]), {})
+    return known | {observable: tuple(value) for observable, value in listed.items()}
 
 
 def propagator(shape, m2):

@@ -3,20 +3,40 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lattice_flows.config.settings import FlowSettings, Settings
 from lattice_flows.theory import Theory
 from lattice_flows.theory.lattice import Shape
 
 _FIELD_BYTES_PER_DRAW = 128  # about as much as the series take
-_LAYER_SIZES = ("architecture", "bijection", "depth", "width", "layers")
+_LAYER_SIZES = ("architecture", "bijection", "depth", "wells", "width", "layers")
 """The keys that fix the shapes of the weights, and so must be those of a model to start from."""
 _BENDING_FAMILIES = {"spline", "mixture"}  # one of these bends in several places already, so it needs no stack
 _LEARNING_RATE = 0.008
 _ZERO_MODE_STEPS = 200  # enough to split the peak in two, before the layers can settle on one
 _FORWARD_KL_STEPS = 2000
-# By the number of dimensions. A stencil reaches three to four spacings far in two dimensions, and less far in more.
-_MULTISCALE_NEIGHBOURS = {1: [4], 2: [32, 48], 3: [64], 4: [128]}
-_MULTISCALE_SEPARATION = {1: [1], 2: [8, 4], 3: [4], 4: [4]}
+_MAX_STEPS = 12_000
+_TYPICAL_ERROR = 1.5e-5  # ε = var(log w)/V
+_DEEP_BARRIER = 1.25  # from here on, a site's well is better drawn as a choice
+# By the number of dimensions. In two, the near neighbours' non-linear effects matter most, and in more the far ones.
+_LEAN: dict[int, dict[str, Any]] = {
+    1: {"neighbours": [4], "width": [8, 24, 32], "separation": [1]},
+    2: {"neighbours": [16, 20], "far": [12, 20], "width": [8, 14], "separation": [[8, 4], [16, 4]]},
+    3: {"neighbours": [20], "far": [76, 44], "width": [9], "separation": [[8, 4], 4]},
+    4: {"neighbours": [40, 32], "far": [280, 224], "width": [12, 8], "separation": [[8, 4], 4]},
+}
+_FULL: dict[int, dict[str, Any]] = {
+    2: {
+        "neighbours": [[20, 12], [32, 24], 40],
+        "far": [[24, 0], [32, 24], 40],
+        "width": [[24, 6], [48, 32], 64],
+        "separation": [[8, 4], [16, 4]],
+    },
+    3: {"neighbours": [40, 32], "far": [[216, 152], 288], "width": [[32, 16], 24], "separation": [[8, 4]]},
+}
+_LEAN_VOLUME = {2: 2**15, 3: 2**10}  # up to here, a lean flow makes more effective samples in a second
+_HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**19, 4: 2**17}  # where our best flows have an ESS of a few percent
 _CHECKERBOARD_NEIGHBOURS = {1: [6], 2: [16], 3: [38], 4: [40]}  # whole shells of the other colour
 
 
@@ -36,11 +56,15 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     flow, train, even = settings.flow, settings.train, theory.symmetry.even
     if parent is not None:
         flow = flow.filled(_inherited(theory, settings, parent, even))
-    flow = flow.filled({"architecture": "multiscale", "bijection": ["rational"], "symmetric": even, "zero_mode": True})
+    flow = flow.filled({"architecture": "multiscale", "bijection": ["rational"], "symmetric": even})
+    if flow.architecture == "multiscale" and flow.depth is None and flow.zero_mode is None and has_deep_wells(theory):
+        flow = flow.filled({"wells": True})
+    flow = flow.filled({"zero_mode": not flow.wells})
     if set(flow.bijection or ()) <= _BENDING_FAMILIES:
         flow = flow.filled({"depth": 1})
     is_checkerboard = flow.architecture == "checkerboard"
-    flow = flow.filled({"layers": 12} | (_checkerboard(theory) if is_checkerboard else _multiscale(theory)))
+    flow = flow.filled({"layers": 12} | (_checkerboard(theory) if is_checkerboard else _multiscale(theory, flow)))
+    _check_architecture(flow)
     if flow.symmetric and not even and train.steps != 0:
         raise ValueError("flow.symmetric is true, but the action is not even in the field; leave that key out")
     if train.zero_mode_steps and not flow.zero_mode:
@@ -65,22 +89,41 @@ def _checkerboard(theory: Theory) -> dict[str, Any]:
     return {"depth": 2, "width": [16], "neighbours": neighbours, "separation": [1], "zero_mode_position": "latent"}
 
 
-def _multiscale(theory: Theory) -> dict[str, Any]:
-    return {
-        "depth": 4 if _has_barrier(theory) else 3,
-        "width": [8, 24, 32],  # the finest level has the most sites, and the simplest densities
-        "neighbours": _MULTISCALE_NEIGHBOURS[_dimensions(theory)],
-        "separation": _MULTISCALE_SEPARATION[_dimensions(theory)],
-        "zero_mode_position": "field",
-    }
+def usual_sizes(theory: Theory) -> dict[str, Any]:
+    """Return the keys that size a multiscale flow."""
+    dimensions = _dimensions(theory)
+    return (_FULL if theory.volume > _LEAN_VOLUME.get(dimensions, math.inf) else _LEAN)[dimensions]
 
 
-def _has_barrier(theory: Theory) -> bool:
-    """Whether a site has two clear wells even between neighbours that cancel: the barrier is then above ¼."""
-    if (terms := theory.terms) is None:
-        return False
+def _multiscale(theory: Theory, flow: FlowSettings) -> dict[str, Any]:
+    """A list of neighbours that is given is the whole stencil, unless far ones are given too."""
+    sizes = usual_sizes(theory) | ({"far": None} if flow.neighbours else {})
+    return sizes | {"depth": 4 if _barrier(theory) > 0.25 else 3, "zero_mode_position": "field"}
+
+
+def _check_architecture(flow: FlowSettings) -> None:
+    if flow.architecture == "checkerboard":
+        pairs = [key for key in ("width", "neighbours") if not isinstance(getattr(flow, key)[0], int)]
+        if key := next(iter(pairs), None) or ("wells" if flow.wells else flow.far and "far"):
+            raise ValueError(f"flow.{key} is {getattr(flow, key)}, which only the multiscale architecture takes")
+    if flow.wells and flow.zero_mode and flow.zero_mode_position == "latent":
+        raise ValueError("flow.wells is true, so the zero-mode bijection cannot be latent; change one of them")
+
+
+def has_deep_wells(theory: Theory) -> bool:
+    return _barrier(theory) > _DEEP_BARRIER
+
+
+def _barrier(theory: Theory) -> float:
+    """Return the action between a site's two wells, where its neighbours cancel; 0 if it has one, or we cannot tell."""
+    if (terms := theory.terms) is None or terms.potential[4] <= 0:
+        return 0.0
     stiffness = 2 * len(theory.shape) * max(terms.links.values(), default=1.0)
-    return terms.potential[2] + stiffness < -math.sqrt(abs(terms.potential[4]))
+    return min(terms.potential[2] + stiffness, 0) ** 2 / (4 * terms.potential[4])
+
+
+def is_too_large_for_a_flow(theory: Theory) -> bool:
+    return theory.volume >= _HOPELESS_VOLUME[_dimensions(theory)]
 
 
 def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -> dict[str, Any]:
@@ -91,13 +134,24 @@ def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -
         fix = "leave train.steps out to adapt it" if same_dimensions else "the dimensions must agree"
         shapes = f"{list(parent.shape)}, not {list(theory.shape)}"
         raise ValueError(f"train.start_from: {name} is for the lattice {shapes}; {fix}")
-    for key in flow if as_it_is else _LAYER_SIZES:
-        if getattr(settings.flow, key) not in (None, flow[key]):
+    for key in FlowSettings.model_fields if as_it_is else _LAYER_SIZES:
+        given = getattr(settings.flow, key)
+        if given is not None and (given or None) != (flow.get(key) or None):
             raise ValueError(
-                f"flow.{key} is {getattr(settings.flow, key)}, but train.start_from: {name} has {flow[key]}; "
-                "leave that key out"
+                f"flow.{key} is {given}, but train.start_from: {name} has {flow.get(key, 'none')}; leave that key out"
             )
     return flow if as_it_is or even else flow | {"symmetric": False}
+
+
+def adapting_steps(variance: float, *, volume: int, draws: int, is_new_lattice: bool) -> int:
+    """Choose how long to train a flow that starts from another, given its var(log w) and the draws that it is for.
+
+    The further off it starts, the more steps it needs. Beyond that, training pays while it takes less time than the
+    rejections that it spares. Those are a share √(ε V) of all draws, and a step costs as much as 150 draws.
+    """
+    needed = np.clip(100 + 2500 * math.sqrt(variance / volume), 600 if is_new_lattice else 0, 1000)
+    paying = draws * min(math.sqrt(_TYPICAL_ERROR * volume), 1) / 150
+    return 50 * round(min(max(needed, paying), _MAX_STEPS) / 50)
 
 
 def training_steps(variance: float, *, cost: float) -> int:
@@ -106,5 +160,5 @@ def training_steps(variance: float, *, cost: float) -> int:
     The worse the flow, the longer it trains: up to 12,000 steps, or about 10⁹ sites drawn, which take one core four
     minutes. But it always takes 1,000 steps, however long those last.
     """
-    affordable = min(1.2e9 / cost, 12_000)
+    affordable = min(1.2e9 / cost, _MAX_STEPS)
     return 100 * round(max(min(4000 * variance, affordable), 1000) / 100)

@@ -5,6 +5,8 @@ from pathlib import Path
 from lattice_flows.config.hints import nearest
 from lattice_flows.storage.pieces import MODEL
 
+FROM_SCRATCH = "none"
+"""As `train.start_from`, this keeps a run from starting with a shipped model."""
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package; a checkout has them at its top.
 _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lattice_flows.config.hints import nearest
-from lattice_flows.config.presets import presets, pretrained
+from lattice_flows.config.presets import FROM_SCRATCH, presets, pretrained
 from lattice_flows.config.settings import Configuration, Settings, lower_keys, validated
 from lattice_flows.storage.attributes import PATH_KEYS
 from lattice_flows.theory import Phi4
@@ -90,7 +90,7 @@ def _anchor(values: dict[str, Any], folder: Path) -> None:
     for key in PATH_KEYS:
         if isinstance(train, dict) and isinstance(name := train.get(key), str | Path):
             path = Path(name).expanduser()
-            if key == "start_from" and isinstance(name, str) and name.lower() in pretrained():
+            if key == "start_from" and isinstance(name, str) and name.lower() in (*pretrained(), FROM_SCRATCH):
                 train[key] = name.lower()
             else:
                 train[key] = str((folder / path if (folder / path).exists() else path).absolute())

@@ -43,7 +43,11 @@ def _listed(value: Any) -> Any:
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_number)]
 FamilyName = Annotated[str, _one_of(*FAMILY_NAMES)]
-ByLevel = Annotated[list[Annotated[Count, Field(ge=1, le=256)]], BeforeValidator(_listed), Field(min_length=1)]
+type ByLevel[T] = Annotated[
+    list[T | Annotated[list[T], Field(min_length=2, max_length=2)]], BeforeValidator(_listed), Field(min_length=1)
+]
+"""Each entry is one number, or a pair for a level's early and late sites."""
+Size = Annotated[Count, Field(ge=1, le=256)]
 
 
 class Section(BaseModel):
@@ -76,9 +80,11 @@ class FlowSettings(Section):
     symmetric: bool | None = None
     zero_mode: bool | None = None
     zero_mode_position: Annotated[str, _one_of("latent", "field")] | None = None
-    width: ByLevel | None = None
-    neighbours: ByLevel | None = None
-    separation: ByLevel | None = None
+    wells: bool | None = None
+    width: ByLevel[Size] | None = None
+    neighbours: ByLevel[Size] | None = None
+    far: ByLevel[Annotated[Count, Field(ge=0, le=1024)]] | None = None
+    separation: ByLevel[Size] | None = None
     layers: Annotated[Count, Field(ge=2, le=256)] | None = None
 
 
@@ -167,7 +173,7 @@ def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
         return kind.model_validate(values)
     except ValidationError as failure:
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    key, given = ".".join(part for part in error["loc"] if isinstance(part, str)), error["input"]
+    key, given = ".".join(part for part in error["loc"][:2] if isinstance(part, str)), error["input"]
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if error["type"] == "extra_forbidden":
         raise ValueError(
@@ -179,6 +185,8 @@ def validated(kind: type[Any], values: Mapping[str, Any]) -> Any:
         reason = f"it must be a section, [{key}]"
     elif key.startswith("theory.") and isinstance(given, list):
         reason = "give one value, or use `scan` to run several"
+    elif key.startswith("flow.") and len(error["loc"]) > 3:
+        reason += "; each level takes a whole number, or a pair for its early and late sites"
     elif key == "theory.shape" and error["type"] == "list_type":
         reason = "list the side in each dimension, such as [20, 20]"
     raise ValueError(f"{key} is {given!r}; {reason}" if key else reason)

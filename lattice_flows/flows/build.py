@@ -10,7 +10,7 @@ from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.halves import plan_halves
 from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.flows.plan import plan_tiers
+from lattice_flows.flows.plan import ByLevel, plan_tiers
 from lattice_flows.theory.gaussian import FreeField
 
 
@@ -24,10 +24,12 @@ def build_flow(
     symmetric: bool,
     zero_mode: bool,
     zero_mode_position: str,
-    width: Sequence[int],
-    neighbours: Sequence[int],
-    separation: Sequence[int],
+    width: ByLevel,
+    neighbours: ByLevel,
+    separation: ByLevel,
     layers: int,
+    far: ByLevel = (0,),
+    wells: bool = False,
 ) -> Flow:
     """Return an untrained flow that starts near the free field. The keywords are those of [flow], and the seed."""
     families = [bijection[k % len(bijection)] for k in range(max(depth, len(bijection)))]
@@ -40,6 +42,7 @@ def build_flow(
         "rng": np.random.default_rng(seed),
     }
     if architecture == "checkerboard":
+        assert isinstance(neighbours[0], int) and isinstance(width[0], int)
         return Checkerboard(free, plan_halves(free.shape, neighbours[0]), layers=layers, width=width[0], **common)
-    tiers = plan_tiers(free.shape, neighbours=neighbours, separation=separation, width=width)
-    return Multiscale(free, tiers, **common)
+    tiers = plan_tiers(free.shape, neighbours=neighbours, far=far, separation=separation, width=width)
+    return Multiscale(free, tiers, wells=wells, **common)

@@ -131,5 +131,5 @@ class Checkerboard(Flow):
             jax.tree.map(lambda leaf: leaf[None], weights),
             Pieces(stencil, jnp.zeros_like(filled), filled),
         )
-        moved, log_det = sweep(weights, pieces, frozen, jnp.pad(active, padding))
+        moved, log_det = sweep(weights, [pieces], frozen, jnp.pad(active, padding))
         return moved[:rows], log_det

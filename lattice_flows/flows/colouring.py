@@ -14,12 +14,12 @@ import numpy as np
 from lattice_flows.theory.lattice import coordinates, shortest, site_index
 
 
-def colour_ranks(cells: np.ndarray, separation: int) -> np.ndarray:
+def colour_ranks(cells: np.ndarray, separation: int, *, staggered: bool) -> np.ndarray:
     """Return the turn of each cell in C order, where cells of one turn lie at least √separation apart."""
-    points = coordinates(cells)
-    _, first_cell, colour, sizes = np.unique(
-        _colours(cells, separation), return_index=True, return_inverse=True, return_counts=True
-    )
+    points, colours = coordinates(cells), _colours(cells, separation)
+    if staggered:
+        colours = min([*_staggered_colours(cells, separation), colours], key=lambda found: len(np.unique(found)))
+    _, first_cell, colour, sizes = np.unique(colours, return_index=True, return_inverse=True, return_counts=True)
     crowding, rank = np.zeros(len(sizes)), np.zeros(len(sizes), int)
     for turn in range(len(sizes)):
         chosen = np.argmin(crowding.round(9))  # rounded, so that every machine breaks a tie alike
@@ -47,6 +47,17 @@ def _colours(cells: np.ndarray, separation: int) -> np.ndarray:
         if valid.any():
             return points @ strides[valid.argmax()] % count
     return site_index(in_block, block)
+
+
+def _staggered_colours(cells: np.ndarray, separation: int) -> list[np.ndarray]:
+    """Return a list of one colouring, or of none if it does not close around the grid.
+
+    Smaller blocks take turns as on a chessboard, so like colours meet only along the diagonals.
+    """
+    points, period = coordinates(cells), math.ceil(math.sqrt(separation / 2))
+    if (cells % (2 * period))[cells > period].any():
+        return []
+    return [2 * site_index(points % period, [period] * len(cells)) + (points // period).sum(1) % 2]
 
 
 def _count_in_blocks(side: int, period: int) -> np.ndarray:

@@ -12,13 +12,13 @@ from jax import Array
 
 from lattice_flows.bijections.normal import LOG_SQRT_2PI
 from lattice_flows.device.arrays import read_rows, site_sum
-from lattice_flows.flows import site
+from lattice_flows.flows import site, wells
 from lattice_flows.flows.conditioner import Conditioner
 from lattice_flows.flows.fused.sweep import SiteRows, Sweep
 from lattice_flows.flows.fused.taps import Pieces
-from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.packing import Rounds
 from lattice_flows.flows.site import HeadWeights, SiteWeights, StencilWeights
+from lattice_flows.flows.stencils import ABSENT
 from lattice_flows.flows.variables import fixed
 from lattice_flows.kernels.backend import Backend
 
@@ -29,7 +29,7 @@ ZERO_ROW, SIGN_ROW, FIRST_ROW = 0, 1, 2
 class _Round(NamedTuple):
     weights: StencilWeights  # of each piece's network
     rows: Array  # (piece, neighbour, site): where the stencils lie
-    inputs: Array  # (piece, site, batch): the noise to draw from, or the values to invert
+    inputs: Array  # (piece, site, …, batch): the noise to draw from, or the values to invert
     start: Array  # the first row that it fills
 
 
@@ -40,13 +40,22 @@ class TierCoupling(nnx.Module):
     """
 
     def __init__(
-        self, conditioner: Conditioner, rounds: Rounds, row_of_site: np.ndarray, start: int, *, signed: bool
+        self,
+        conditioner: Conditioner,
+        rounds: Rounds,
+        row_of_site: np.ndarray,
+        start: int,
+        *,
+        signed: bool,
+        wells: bool,
     ) -> None:
         self.conditioner, self.start, self.signed, self.steps = conditioner, start, signed, rounds.steps
-        rows = np.where(rounds.stencil == ABSENT, ZERO_ROW, row_of_site[rounds.stencil])
+        self.wells = wells
+        rows = np.append(row_of_site, ZERO_ROW).astype(np.int32)[rounds.stencil]  # ABSENT is the last
         if signed:
             rows = np.pad(rows, ((0, 0), (0, 0), (0, 0), (1, 0)), constant_values=SIGN_ROW)
-        self.rows, self.network = fixed(rows), fixed(rounds.network)
+        near, far = np.split(rows, [rows.shape[-1] - conditioner.far_neighbours], axis=-1)
+        self.rows, self.far_rows, self.network = fixed(near), fixed(far), fixed(rounds.network)
         self.is_padding = fixed(rounds.sites.reshape(-1, 1) == ABSENT)
         self.count = int((rounds.sites != ABSENT).sum())
 
@@ -60,11 +69,11 @@ class TierCoupling(nnx.Module):
 
         With `path`, the log-density depends on the weights only through the sites.
         """
-        differentiated = site.draw_for_path_gradient if path else site.draw
+        draw = wells.draw if self.wells else site.draw
+        differentiated = site.draw_for_path_gradient if path else draw
         if backend:
-            return self._fused(
-                Sweep(backend, self.conditioner.stack, site.draw, differentiated, self.steps, self.start), x, z
-            )
+            sweep = Sweep(backend, self.conditioner.stack, draw, differentiated, self.steps, self.start)
+            return self._fused(sweep, x, z)
         function: Callable = partial(differentiated, self.conditioner.stack)
         if path:  # computing a site's features again is quicker than storing them for the gradient
             function = jax.checkpoint(function, prevent_cse=False)
@@ -82,33 +91,36 @@ class TierCoupling(nnx.Module):
 
         `together` takes all rounds at once, which is faster for a small tier.
         """
+        invert = wells.invert if self.wells else site.invert
         if backend:
-            sweep = Sweep(backend, self.conditioner.stack, site.invert, site.invert, (sum(self.steps),))
+            sweep = Sweep(backend, self.conditioner.stack, invert, invert, (sum(self.steps),))
             return self._fused(sweep, x, x[self.span])
-        function, head = partial(site.invert, self.conditioner.stack), _first(self.conditioner.head_weights())
+        function, head = partial(invert, self.conditioner.stack), _first(self.conditioner.head_weights())
         rounds = self._rounds(x[self.span], together=together)
         z, log_q = jax.lax.map(lambda one: self._apply(function, head, x, one), rounds)
         return z.reshape(-1, x.shape[1]), self._total(log_q)
 
     def _fused(self, sweep: Sweep, x: SiteRows, inputs: SiteRows) -> tuple[SiteRows, Array]:
         weights = SiteWeights(self.conditioner.stencil_weights(), self.conditioner.head_weights())
-        stencil = self.rows[...].reshape(-1, *self.rows.shape[2:])
+        tables = [rows[...] for rows in (self.rows, self.far_rows) if rows.size]
+        stencils = [rows.reshape(-1, *rows.shape[2:]) for rows in tables]
         if not self.conditioner.width:  # the tap on the neighbours' mean is shared among them
-            taps, neighbours = weights.stencil.taps, stencil.shape[2]
+            taps, neighbours = weights.stencil.taps, self.rows.shape[3]
             taps = jnp.concatenate([jnp.repeat(taps[..., :1] / neighbours, neighbours, 2), taps[..., 1:]], 2)
             weights = weights._replace(stencil=weights.stencil._replace(taps=taps))
-        count = (~self.is_padding[...]).reshape(stencil.shape[:2]).sum(1, dtype=jnp.int32)
-        outputs, log_q = sweep(weights, Pieces(stencil, self.network[...].ravel(), count), x, inputs)
+        count = (~self.is_padding[...]).reshape(stencils[0].shape[:2]).sum(1, dtype=jnp.int32)
+        pieces = [Pieces(stencil, self.network[...].ravel(), count) for stencil in stencils]
+        outputs, log_q = sweep(weights, pieces, x, inputs)
         return outputs, log_q - self.count * LOG_SQRT_2PI
 
     def _rounds(self, inputs: SiteRows, *, together: bool) -> _Round:
         """Return all rounds, along a leading axis."""
-        network, rows = self.network[...], self.rows[...].swapaxes(2, 3)
+        network, rows = self.network[...], jnp.concatenate([self.rows[...], self.far_rows[...]], 3).swapaxes(2, 3)
         if together:
             network, rows = (table.reshape(1, -1, *table.shape[2:]) for table in (network, rows))
         weights = jax.tree.map(lambda of_networks: of_networks[network], self.conditioner.stencil_weights())
         starts = jnp.arange(self.start, self.span.stop, len(inputs) // len(rows), dtype=jnp.int32)
-        return _Round(weights, rows, inputs.reshape(*network.shape, rows.shape[-1], -1), starts)
+        return _Round(weights, rows, inputs.reshape(*network.shape, rows.shape[-1], *inputs.shape[1:]), starts)
 
     def _apply(self, function: Callable, head: HeadWeights, x: SiteRows, one: _Round) -> tuple[SiteRows, SiteRows]:
         """Apply a site function to every piece of one round."""
@@ -118,7 +130,8 @@ class TierCoupling(nnx.Module):
                 seen = read_rows(x, rows)
             else:  # added one by one, the rows are never stored
                 seen = reduce(jnp.add, (read_rows(x, row) for row in rows))[None] / len(rows)
-            return function(SiteWeights(weights, head), seen.reshape(len(seen), -1), inputs.ravel())
+            inputs = jnp.moveaxis(inputs, 0, -2).reshape(*inputs.shape[1:-1], -1)
+            return function(SiteWeights(weights, head), seen.reshape(len(seen), -1), inputs)
 
         pieces = one.weights, one.rows, one.inputs
         moved, log_q = jax.vmap(to_piece)(*pieces) if len(one.rows) > 1 else to_piece(*_first(pieces))

@@ -13,7 +13,10 @@ coarsest level is drawn first. On 8×8, these levels add the sites:
     · 0 · 0 · 0 · 0
 
 Sites that are drawn together cannot see each other. So each kind is split into *steps* by a colouring of the cells, in
-which like colours lie far apart. A site's *stencil* is the nearest sites of earlier steps.
+which like colours lie far apart.
+
+A level's *early* sites are those of its first kind, but no more than half of all. They have the least around them that
+is drawn already, so their densities are the hardest to learn. The others are *late*.
 """
 
 from typing import NamedTuple
@@ -21,18 +24,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lattice_flows.flows.colouring import colour_ranks
-from lattice_flows.theory.lattice import Shape, coordinates, offsets_by_distance, shortest, site_index, unit_offsets
+from lattice_flows.theory.lattice import Shape, coordinates, site_index
 
-ABSENT = -1
-"""In a table of sites, the place of one that is not there."""
-
-
-class Step(NamedTuple):
-    """Sites drawn together, the sites each one sees (nearest first, padded with ABSENT), and the offsets to those."""
-
-    sites: np.ndarray  # (site,)
-    stencil: np.ndarray  # (site, neighbour)
-    offsets: np.ndarray  # (site, neighbour, axis); zero where absent
+EARLY, LATE = 0, 1
+Pair = tuple[int, int]
+"""A setting for a level's early sites and for its late ones."""
 
 
 class Level(NamedTuple):
@@ -43,25 +39,26 @@ class Level(NamedTuple):
     places: np.ndarray  # (site, axis): where the added sites lie in the grid
     sites: np.ndarray  # (site,): their index in the lattice
 
+    def only(self, members: np.ndarray) -> Level:
+        """Return the same grid with some of the added sites."""
+        return self._replace(places=self.places[members], sites=self.sites[members])
+
     @property
     def extent(self) -> np.ndarray:
         return np.array([len(axis) for axis in self.axes])
 
 
-def final_step(shape: Shape) -> Step:
+def final_sites(shape: Shape) -> np.ndarray:
     """Return the odd sites, less those that touch another across the boundary of an odd side."""
     points, sides = coordinates(shape), np.array(shape)
     on_seam = ((points == sides - 1) & (sides % 2 == 1) & (sides > 1)).any(1)
-    sites = np.flatnonzero((points.sum(1) % 2 == 1) & ~on_seam)
-    units = np.array(unit_offsets(shape), int).reshape(-1, len(shape))
-    offsets = np.tile(np.concatenate([units, -units]), (len(sites), 1, 1))
-    return Step(sites, site_index(points[sites, None] + offsets, shape), offsets)
+    return np.flatnonzero((points.sum(1) % 2 == 1) & ~on_seam)
 
 
 def levels(shape: Shape) -> list[Level]:
     """Return the levels, coarsest first. Together they add all sites but those of the final step."""
     taken = np.zeros(np.prod(shape), bool)
-    taken[final_step(shape).sites] = True
+    taken[final_sites(shape)] = True
     found = []
     for number, axes in reversed(list(enumerate(_level_axes(shape)))):
         places = coordinates([len(axis) for axis in axes])
@@ -93,57 +90,29 @@ def _widest_gap_last(axis: np.ndarray, side: int) -> np.ndarray:
     return np.roll(axis, np.argmax(gaps[::-1]))
 
 
-def level_steps(level: Level, shape: Shape, drawn: np.ndarray, *, neighbours: int, separation: int) -> list[Step]:
-    """Return the steps of a level, and mark its sites in `drawn`, which has a flag for each site of the lattice.
+def level_steps(level: Level, separation: int | Pair) -> list[tuple[Level, int]]:
+    """Return the sites of each step in the order of drawing, and whether they are EARLY or LATE.
 
-    `separation` is the least squared distance between the sites of one step, in cells of the coarser level.
+    `separation` is the least squared distance between the sites of one step, in cells of the coarser level. A pair
+    gives that for the first kind and for the others, and allows staggered colourings.
     """
+    if not len(level.sites):
+        return []
     cells, corner = (level.extent + 1) // 2, level.places % 2
-    colour = colour_ranks(cells, separation)[site_index(level.places // 2, cells)]
     # In any dimension, the corners of a cell with an even number of odd coordinates come first, the farthest first.
-    distance2 = corner.sum(1)
-    is_edge, nearness, which_corner = distance2 % 2, -distance2, site_index(corner, [2] * len(shape))
-    order = np.stack([is_edge, nearness, which_corner, colour], 1)
-    kinds, step_of_site = np.unique(order, axis=0, return_inverse=True)
-    # One site in 2^d is drawn already. Twice the number that this calls for leaves room for uneven gaps.
-    candidates = offsets_by_distance(level.extent)[: 2 * neighbours * 2 ** len(shape)]
-    steps = []
-    for number in range(len(kinds)):
-        members = step_of_site == number
-        stencil, offsets = _nearest_drawn(level, shape, level.places[members], candidates, drawn, neighbours)
-        steps.append(Step(level.sites[members], stencil, offsets))
-        drawn[level.sites[members]] = True
-    return steps
+    distance2, dimensions = corner.sum(1), len(cells)
+    is_edge, nearness, which_corner = distance2 % 2, dimensions - distance2, site_index(corner, [2] * dimensions)
+    kind = np.ravel_multi_index((is_edge, nearness, which_corner), (2, dimensions + 1, 2**dimensions))
+    is_first_kind, cell = kind == kind.min(), site_index(level.places // 2, cells)
+    if isinstance(separation, int):
+        colour = colour_ranks(cells, separation, staggered=False)[cell]
+    else:
+        colour = np.where(is_first_kind, *(colour_ranks(cells, each, staggered=True)[cell] for each in separation))
 
-
-def _nearest_drawn(
-    level: Level, shape: Shape, places: np.ndarray, candidates: np.ndarray, drawn: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `count` nearest drawn sites around each place, and the offsets to them.
-
-    The `candidates` are offsets within the level's grid. Of two that lie equally far, the earlier is taken.
-    """
-    along_axes = [_along_axis(level.axes[mu], side, places[:, mu], candidates[:, mu]) for mu, side in enumerate(shape)]
-    near = np.ravel_multi_index([reached for reached, _ in along_axes], shape)
-    distance2 = np.sum([offset**2 for _, offset in along_axes], axis=0)
-    chosen = _least_first(np.where(drawn[near], distance2, distance2.max() + 1))[:, :count]
-
-    stencil = np.take_along_axis(near, chosen, axis=1)
-    present = drawn[stencil]
-    offsets = np.stack([np.take_along_axis(offset, chosen, axis=1) * present for _, offset in along_axes], -1)
-    missing = count - chosen.shape[1]  # a small grid has too few candidates
-    stencil = np.pad(np.where(present, stencil, ABSENT), ((0, 0), (0, missing)), constant_values=ABSENT)
-    return stencil, np.pad(offsets, ((0, 0), (0, missing), (0, 0)))
-
-
-def _along_axis(kept: np.ndarray, side: int, places: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the lattice's coordinate that each step reaches from each place, and the offset to it."""
-    distinct, row = np.unique(places, return_inverse=True)  # many places share a coordinate
-    reached = kept[(distinct[:, None] + steps) % len(kept)]
-    return reached[row], shortest(reached - kept[distinct, None], [side])[row]
-
-
-def _least_first(values: np.ndarray) -> np.ndarray:
-    """Return the stable argsort of each row of whole numbers. Sorting them with their column attached is far faster."""
-    columns = values.shape[1]
-    return np.sort(values * columns + np.arange(columns), axis=1) % columns
+    turn = kind * (colour.max() + 1) + colour
+    in_order = np.argsort(turn, kind="stable")
+    firsts = np.flatnonzero(np.diff(turn[in_order], prepend=-1))
+    return [
+        (level.only(members), EARLY if is_first_kind[members[0]] and 2 * before < len(turn) else LATE)
+        for before, members in zip(firsts, np.split(in_order, firsts[1:]), strict=True)
+    ]

@@ -38,7 +38,10 @@ _ZERO_MODE_STACK = ("rational", "rational")  # the sign makes the two peaks, so 
 
 
 class Multiscale(Flow):
-    """`tiers` come from `plan.plan_tiers`. `zero_mode` is that bijection's position, or None for none."""
+    """`tiers` come from `plan.plan_tiers`. `zero_mode` is that bijection's position, or None for none.
+
+    With `wells`, the site function is that of the module `wells`.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,11 @@ class Multiscale(Flow):
         stack: StackSpec,
         symmetric: bool,
         zero_mode: str | None,
+        wells: bool,
         rng: np.random.Generator,
     ) -> None:
         self.shape, self.symmetric, self.scale = free.shape, symmetric, fixed(free.rms)
+        self.wells = wells
         self.plan_digest = digest_of_tiers((tier.sites, tier.network, tier.stencil) for tier in tiers)
         self.geometries = nnx.List(fixed(tier.offsets) for tier in tiers)
         self.log_odds = fixed(np.zeros((1, 1))) if symmetric else parameter(np.full((1, 1), free.log_odds))
@@ -67,15 +72,15 @@ class Multiscale(Flow):
         self.tiers, first_row = nnx.List[TierCoupling](), FIRST_ROW
         for tier, rounds in zip(tiers, packed, strict=True):
             signed = first_row == FIRST_ROW
-            start = free_start(tier.offsets, free, signed=signed, averaged=not tier.width)
-            sizes = Sizes(tier.width, _BOTTLENECK, _HEAD if tier.width else _FINAL_HEAD)
+            start = free_start(tier.offsets, free, far=tier.far, signed=signed, averaged=not tier.width)
+            sizes = Sizes(tier.width, _BOTTLENECK, _HEAD if tier.width else _FINAL_HEAD, further=int(wells))
             conditioner = Conditioner(start, sizes, stack, symmetric=symmetric, heads=1, rng=rng)
-            self.tiers.append(TierCoupling(conditioner, rounds, row_of_site, first_row, signed=signed))
+            self.tiers.append(TierCoupling(conditioner, rounds, row_of_site, first_row, signed=signed, wells=wells))
             first_row += rounds.sites.size
 
     @property
     def _kind(self) -> str:
-        return f"multiscale {self.tiers[0].conditioner.stack}"
+        return f"multiscale {self.tiers[0].conditioner.stack} {self.wells}"
 
     def _stored_layers(self) -> dict[str, nnx.Variable]:
         tiers = {f"tier{number}": tier.conditioner.stored() for number, tier in enumerate(self.tiers)}
@@ -83,6 +88,9 @@ class Multiscale(Flow):
 
     def path_sample(self, key: PRNGKeyArray, count: int) -> PathSample:
         """Sample for the path gradient in one sweep, with no second pass through the inverse."""
+        if self.wells:  # every site is a choice, so all that is learnt comes by the score function
+            phi, log_q = jax.lax.stop_gradient(self).sample(key, count)
+            return PathSample(phi, log_q, self.log_prob(phi))
         x, log_q, sign = self._draw(key, count, path=True)
         return PathSample(*self._to_field(x, log_q), self._log_choice(sign))
 
@@ -94,7 +102,8 @@ class Multiscale(Flow):
         coarse, dtype = self.tiers[0], self.scale.dtype
 
         def white(rows: slice) -> Array:
-            return normal(self.backend, key, (rows.stop - rows.start, count), dtype, skip=rows.start * count)
+            shape = rows.stop - rows.start, *([2] if self.wells else []), count
+            return normal(self.backend, key, shape, dtype, skip=rows.start * count)
 
         sites, log_q, sign = self._draw_coarse(white(slice(SIGN_ROW, coarse.span.stop)), path=path)
         x = jnp.zeros((self.tiers[-1].span.stop, count), dtype).at[coarse.span].set(sites)
@@ -107,14 +116,16 @@ class Multiscale(Flow):
         """Turn the first row of noise into the sign, and the others into the coarse sites."""
         # A normal number lies below Φ⁻¹(p) with probability p.
         threshold = 0 if self.symmetric else jax.scipy.special.ndtri(jax.nn.sigmoid(self.log_odds[0, 0]))
-        sign, z = jnp.where(z[0] < threshold, 1, -1).astype(z.dtype), z[1:]
+        sign, z = jnp.where(z[0].reshape(-1, z.shape[-1])[0] < threshold, 1, -1).astype(z.dtype), z[1:]
         moved, latent_log_det = self._move_zero_mode("latent", z)
-        rows, log_q = self.tiers[0].draw(_as_rows(sign, jnp.zeros_like(z)), moved, self.backend)
+        blank = jnp.zeros((len(z), len(sign)), z.dtype)
+        rows, log_q = self.tiers[0].draw(_as_rows(sign, blank), moved, self.backend)
         sites, field_log_det = self._move_zero_mode("field", rows[FIRST_ROW:])
         if path:
             return sites, jax.lax.stop_gradient(self)._coarse_log_prob(sites), sign
-        # The tier took `moved` for white noise, but the noise was z.
-        log_q += log_prior(z) - log_prior(moved) - latent_log_det - field_log_det + self._log_choice(sign)
+        if moved is not z:  # the tier took that for white noise
+            log_q += log_prior(z) - log_prior(moved) - latent_log_det
+        log_q += self._log_choice(sign) - field_log_det
         return sites, jnp.logaddexp(log_q, self._component_log_prob(sites, -sign)), sign
 
     def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:

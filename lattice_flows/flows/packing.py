@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lattice_flows.device.sizes import SITES_IN_A_PIECE, round_cost
-from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.plan import Tier
+from lattice_flows.flows.stencils import ABSENT
 
 _PIECES_IN_A_ROUND = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32])  # the numbers that are tried
 

@@ -10,10 +10,11 @@ The multiscale flow's levels are gathered into *tiers*, which are drawn in this 
     final    the odd sites                   the mean of its neighbours           one
 
 A *geometry* is the list of offsets from a site to its stencil, and sites of one geometry share a network. The networks
-of a tier have one size, and share one head. A level has a tier of its own if it has settings of its own.
+of a tier have one size, and share one head. A level has a tier of its own if it has settings of its own, and two if
+those differ between its early and its late sites.
 
-A file holds no plan, but only its digest. Stored models depend on all that is here and in `masks`, `colouring` and
-`halves`, so any other way to plan must come under a setting of its own.
+A file holds no plan, but only its digest. Stored models depend on all that is here and in `masks`, `stencils`,
+`colouring` and `halves`, so any other way to plan must come under a setting of its own.
 """
 
 import hashlib
@@ -23,7 +24,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice_flows.flows.masks import Level, Step, final_step, level_steps, levels
+from lattice_flows.flows.masks import EARLY, Level, Pair, level_steps, levels
+from lattice_flows.flows.stencils import Search, Step, final_step
 from lattice_flows.theory.lattice import Shape
 
 _COARSE_SITES = 32  # they are drawn one by one, and evaluated for both signs, so they must be few
@@ -39,54 +41,76 @@ class Tier(NamedTuple):
     stencil: np.ndarray  # (site, neighbour), padded with ABSENT
     offsets: np.ndarray  # (network, neighbour, axis): the geometry that each network sees
     width: int  # of its networks; 0 in the final tier, whose network has no hidden features
+    far: int  # the last so many of a stencil's neighbours
+
+
+class _Size(NamedTuple):
+    neighbours: int
+    far: int
+    width: int
+
+
+ByLevel = Sequence[int | Pair]
+"""A setting for each level, finest first. The last entry serves all coarser levels."""
 
 
 def plan_tiers(
-    shape: Shape, *, neighbours: Sequence[int], separation: Sequence[int], width: Sequence[int]
+    shape: Shape, *, neighbours: ByLevel, separation: ByLevel, width: ByLevel, far: ByLevel = (0,)
 ) -> list[Tier]:
-    """Return the tiers in the order of drawing.
-
-    The settings are listed by level, finest first, and the last entry serves all coarser levels.
-    """
+    """Return the tiers in the order of drawing."""
     all_levels, drawn = levels(shape), np.zeros(np.prod(shape), bool)
     totals = np.cumsum([len(level.sites) for level in all_levels])
     coarse = [level for level, total in zip(all_levels, totals, strict=True) if total <= _COARSE_SITES]
-    tiers = [_coarse_tier(coarse, shape, drawn, width[-1])]
+    tiers = [_coarse_tier(coarse, shape, drawn, _of_half(width[-1], EARLY))]
 
-    last_setting = max(map(len, (neighbours, separation, width))) - 1
-    for number, members in itertools.groupby(all_levels[len(coarse) :], lambda level: min(level.number, last_setting)):
-        settings = (values[min(number, len(values) - 1)] for values in (neighbours, separation, width))
-        tiers += _middle_tier(list(members), shape, drawn, *settings)
+    last_setting = max(map(len, (neighbours, far, separation, width))) - 1
+    groups: dict[tuple[int, ...], tuple[_Size, list[Level]]] = {}
+    for level in all_levels[len(coarse) :]:
+        *sizes, apart = (values[min(level.number, len(values) - 1)] for values in (neighbours, far, width, separation))
+        is_split = not all(isinstance(size, int) for size in sizes)
+        for members, half in level_steps(level, apart):
+            key = (level.number, half) if is_split else (min(level.number, last_setting),)
+            groups.setdefault(key, (_Size(*(_of_half(size, half) for size in sizes)), []))[1].append(members)
+    tiers += [_middle_tier(steps, shape, drawn, size) for size, steps in groups.values()]
 
     final = final_step(shape)
-    return [*tiers, _tier([final], width=0)] if len(final.sites) else tiers
+    return [*tiers, _tier([final], width=0, far=0)] if len(final.sites) else tiers
+
+
+def _of_half(setting: int | Pair, half: int) -> int:
+    return setting if isinstance(setting, int) else setting[half]
 
 
 def _coarse_tier(members: list[Level], shape: Shape, drawn: np.ndarray, width: int) -> Tier:
     """Each site sees all earlier ones. A separation beyond the whole grid makes it a step of its own."""
-    settings = {"neighbours": max(sum(len(level.sites) for level in members) - 1, 1), "separation": _COARSE_SITES**2}
-    return _tier([step for level in members for step in level_steps(level, shape, drawn, **settings)], width)
+    steps = [step for level in members for step, _ in level_steps(level, _COARSE_SITES**2)]
+    return _tier(_with_stencils(steps, shape, drawn, max(len(steps) - 1, 1)), width, far=0)
 
 
-def _middle_tier(
-    members: list[Level], shape: Shape, drawn: np.ndarray, neighbours: int, separation: int, width: int
-) -> list[Tier]:
-    """Return a list of this one tier, or an empty one if its levels leave all their sites to the final step."""
-    others = int(drawn.sum()) + sum(len(level.sites) for level in members) - 1  # no site can see more
-    settings = {"neighbours": min(neighbours, others), "separation": separation}
-    steps = [step for level in members for step in level_steps(level, shape, drawn, **settings)]
-    return [_tier(steps, width)] if steps else []
+def _middle_tier(steps: list[Level], shape: Shape, drawn: np.ndarray, size: _Size) -> Tier:
+    others = int(drawn.sum()) + sum(len(step.sites) for step in steps) - 1  # no site can see more
+    count = min(size.neighbours + size.far, others)
+    return _tier(_with_stencils(steps, shape, drawn, count), size.width, far=max(count - size.neighbours, 0))
 
 
-def _tier(steps: list[Step], width: int) -> Tier:
-    sites, stencil, offsets = (np.concatenate(tables) for tables in zip(*steps, strict=True))
+def _with_stencils(steps: list[Level], shape: Shape, drawn: np.ndarray, count: int) -> list[Step]:
+    found = []
+    for _, (first, *others) in itertools.groupby(steps, lambda step: step.number):
+        search = Search(first, shape, count)
+        found += [search.step(members, drawn) for members in (first, *others)]
+    return found
+
+
+def _tier(steps: list[Step], width: int, far: int) -> Tier:
+    sites, stencil, class_in_step, offsets = (np.concatenate(tables) for tables in zip(*steps, strict=True))
     step = np.repeat(np.arange(len(steps)), [len(step.sites) for step in steps])
+    first_class = np.cumsum([0, *(len(step.offsets) for step in steps)])
     examples, network = _geometries(offsets)
-    return Tier(sites, step, network, stencil, offsets[examples], width)
+    return Tier(sites, step, network[first_class[step] + class_in_step], stencil, offsets[examples], width, far)
 
 
 def _geometries(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a site of each geometry, and each site's geometry.
+    """Return a class of sites of each geometry, and each class's geometry.
 
     Where odd sides make too many, the farthest quarter of the neighbours is left out of the comparison, until few
     enough remain.

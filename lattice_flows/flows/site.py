@@ -3,10 +3,12 @@
 Given its surroundings, a site's density is exp(−V(y)) times a smooth factor that a few numbers describe. The
 *stencil network*, of which each geometry has its own, finds those numbers:
 
-    (m, u) = T x                         m is the site's mean if the field is Gaussian
+    (m, u) = T x + f (F x′)              m is the site's mean if the field is Gaussian
     t      = 1/√(1 + u²)
     o      = O (u t) + (m, 0, …)         odd in x
     e      = E (t − 0.7) + bias          even in x
+
+x are the near neighbours. Any far ones, x′, matter only through one weighted sum, and so cost little.
 
 u t and t are the sine and the cosine of arctan u: both bounded, one odd and one even. The final tier has no u, and so
 o = m and no e. The *head*, which a whole tier shares, turns o and e into a bijection:
@@ -25,6 +27,7 @@ need not be symmetric has a bias in T too. At all sites of a mask together, this
 convolution, then pointwise layers.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -43,9 +46,11 @@ PerSite = Float[Array, " site"]
 
 
 class StencilWeights(NamedTuple):
-    """A network of width 0 has only m, and then `odd` and `even` are None."""
+    """A network of width 0 has only m, and no `odd` or `even`. One with no far neighbours has no `far` or `feed`."""
 
     taps: Array  # T
+    far: Array | None  # F, as one row that ends in a bias
+    feed: Array | None  # f, as one column
     odd: Array | None  # O
     even: Array | None  # E
     spread: Array
@@ -97,20 +102,28 @@ def draw_for_path_gradient(stack: StackSpec, weights: SiteWeights, seen: Seen, z
 
 def bijection(stack: StackSpec, weights: SiteWeights, seen: Seen) -> Stack:
     """Return the map z → y of each site."""
-    head, spread, log_spread = weights.head, weights.stencil.spread, weights.stencil.log_spread
-    odd, even = _features(weights.stencil, seen)
+    spread, log_spread = weights.stencil.spread, weights.stencil.log_spread
+    mean, (*raw_odd, shift, centre), (*raw_even, log_scale) = head_outputs(weights, seen)
+    h = stack.build(raw_even, raw_odd)
+    placed = Affine(log_scale + log_spread, mean + shift * spread)
+    return Stack((Affine(0.0, centre), *h.layers, Affine(0.0, -centre), placed))
+
+
+def head_outputs(weights: SiteWeights, seen: Seen) -> tuple[PerSite, Sequence[PerSite], Sequence[PerSite]]:
+    """Return o₀, and the odd and the even numbers that the head gives."""
+    head, (odd, even) = weights.head, _features(weights.stencil, seen)
     u, v = dense(head.head_odd, odd), dense(head.head_even, *even)
     t = rsqrt(1 + u * u + v * v)
-    *raw_odd, shift, centre = jnp.unstack(dense(head.out_odd, u * t, odd[:1]))
-    *raw_even, log_scale = jnp.unstack(dense(head.out_even, t, *even))
-    h = stack.build(raw_even, raw_odd)
-    placed = Affine(log_scale + log_spread, odd[0] + shift * spread)
-    return Stack((Affine(0.0, centre), *h.layers, Affine(0.0, -centre), placed))
+    return odd[0], jnp.unstack(dense(head.out_odd, u * t, odd[:1])), jnp.unstack(dense(head.out_even, t, *even))
 
 
 def _features(weights: StencilWeights, seen: Seen) -> tuple[Array, list[Array]]:
     """Return o, and a list that holds e if there is one."""
-    convolved = dense(weights.taps, seen)
+    if weights.far is None or weights.feed is None:
+        convolved = dense(weights.taps, seen)
+    else:
+        near, far = jnp.split(seen, [len(seen) - (weights.far.shape[1] - 1)])
+        convolved = dense(weights.taps, near) + weights.feed * dense(weights.far, far)
     mean, u = convolved[:1], convolved[1:]
     if weights.odd is None or weights.even is None:
         return mean, []

@@ -19,8 +19,8 @@ import numpy as np
 from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
-from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.multiscale import Multiscale
+from lattice_flows.flows.stencils import ABSENT
 
 _SPACING_PENALTY = 1e-3  # for each factor of 2; it only decides between stencils that are otherwise equally alike
 
@@ -74,7 +74,7 @@ def _transfer_tier(old: Multiscale, teacher: int, new: Multiscale, pupil: int) -
 
 def _in_order(old: Conditioner, new: Conditioner) -> Match:
     """Match the first with the first, the second with the second, and so on."""
-    (networks, neighbours), (old_networks, old_neighbours) = new.linear.shape, old.linear.shape
+    (networks, _, neighbours), (old_networks, _, old_neighbours) = new.whole_taps().shape, old.whole_taps().shape
     same_place = np.where(np.arange(neighbours) < old_neighbours, np.arange(neighbours), ABSENT)
     column = np.tile(same_place, (networks, 1))
     return Match(np.minimum(np.arange(networks), old_networks - 1), column, column != ABSENT)
@@ -118,7 +118,7 @@ def _in_own_spacing(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _copy(old: Conditioner, new: Conditioner, match: Match) -> None:
     """Lay the old matrices T out on the new stencils, and give the new conditioner those and all else."""
-    learnt = np.asarray(old.stencil_weights().taps)[match.network, :, : old.linear.shape[1]]  # without the bias
+    learnt = old.whole_taps()[match.network]
     is_matched = match.column != ABSENT
     taps = np.take_along_axis(learnt, np.maximum(match.column, 0)[:, None], axis=2) * is_matched[:, None]
     # A stencil that has lost some neighbours must still answer a uniform field as it did.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice_flows.flows.masks import ABSENT
 from lattice_flows.flows.plan import digest, digest_of_tiers
+from lattice_flows.flows.stencils import ABSENT
 from lattice_flows.records import below
 from lattice_flows.storage.attributes import Attributes, EnsembleAttributes, ModelAttributes, theory_of
 from lattice_flows.storage.hdf5 import CheckedFile

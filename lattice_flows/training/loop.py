@@ -102,6 +102,13 @@ class Trainer:
         values = [row[HISTORY.index(name)] for row in self._rows[-steps:]]
         return float(np.median(np.nan_to_num(values, nan=np.inf, posinf=np.inf)))
 
+    def choose_steps(self, choose: Callable[[float], int]) -> None:
+        """Fix the length before the first step, from the variance of the losses as they are then."""
+        rates = np.zeros((STEPS_IN_A_CALL, len(self._stepper.names)))
+        with np.errstate(all="ignore"):
+            variance = self._stepper.advance(self._state.weights, 0, rates)[1].var()
+        self._state = self._state._replace(steps=choose(float(np.nan_to_num(variance, nan=np.inf))))
+
     def advance(self) -> None:
         """Take a few steps."""
         state = self._state

@@ -9,7 +9,9 @@ from flax import nnx
 
 from lattice_flows.config import defaults
 from lattice_flows.config.defaults import Parent
+from lattice_flows.config.presets import FROM_SCRATCH
 from lattice_flows.config.settings import FlowSettings, Settings, validated
+from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import check_name, reserved_names
 from lattice_flows.storage.pieces import ENSEMBLE
@@ -34,8 +36,9 @@ def train(
 ) -> Model:
     """Train a flow for a theory. `keys` are those of a configuration's [flow] and [train], such as `steps`.
 
-    `start_from` is a model, its file or a preset's name. `ensemble`, or its file, has fields to learn from by
-    forward KL. `flow` is a module of your own with `sample` and `log_prob`, to train in place of a built-in one.
+    `start_from` is a model, its file or a preset's name; by default a shipped model if one suits, and with "none" no
+    model. `ensemble`, or its file, has fields to learn from by forward KL. `flow` is a module of your own with `sample`
+    and `log_prob`, to train in place of a built-in one.
     """
     if not isinstance(theory, Theory):
         raise TypeError(f"train takes a theory, such as Phi4((20, 20), m2=-4.0, lam=4.807), not {theory!r}")
@@ -46,6 +49,8 @@ def train(
     data = None if ensemble is None else training_ensemble(theory, ensemble)
     keys |= {"start_from": name, "ensemble": data and data.name}
     settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
+    settings = with_shipped_start(theory, settings) if flow is None else settings
+    start_from = None if start_from == FROM_SCRATCH else start_from or settings.train.start_from
     parent = start_from if isinstance(start_from, Model | None) else load_parent(start_from, theory)
     settings = defaults.resolve(theory, settings, Parent(parent.theory.shape, parent.settings.flow) if parent else None)
     if flow is not None:

@@ -17,6 +17,8 @@ from lattice_flows.workflow.config_file import recorded_files
 
 _FOUND_BY_RUNNING = ("train.steps", "train.batch", "sample.algorithm", "sample.chains", "sample.thermalization")
 """Keys whose defaults come from the machine or from how training went. Left open, they keep the stored value."""
+_TUNED = ("depth", "wells", "zero_mode", "width", "neighbours", "far", "separation")
+"""Keys of [flow] whose defaults a release may improve, or which come from the model that it started from."""
 _FREE = ("sample.draws", "sample.batch")
 """Keys that may change from one job to the next."""
 
@@ -54,6 +56,15 @@ class Folder(NamedTuple):
     def draws(self) -> int:
         """Those that it holds, over all chains."""
         return max(self.sampling.next_draw, 0) * self.config["sample"]["chains"] if self.sampling else 0
+
+    def with_its_choices(self, given: Settings) -> Settings:
+        """Fill the open keys that were chosen when the run began, and would perhaps be chosen otherwise today."""
+        stored = Settings.of_stored(self.config)
+        flow = given.flow.filled({key: getattr(stored.flow, key) for key in _TUNED})
+        start_from = stored.train.start_from and recorded_files(self.path).get("start_from", stored.train.start_from)
+        return given.replace(
+            flow=flow, train=given.train.filled({"start_from": start_from, "steps": stored.train.steps})
+        )
 
     def reconciled(self, theory: Theory, settings: Settings) -> Settings:
         """Return the settings with the folder's choices filled in, or refuse them, naming the keys that differ."""

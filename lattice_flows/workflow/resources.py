@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from lattice_flows.config.settings import Settings
 from lattice_flows.device.memory import memory_limit
 from lattice_flows.sampling.algorithms import CHAINS, AuditSize
@@ -15,7 +17,7 @@ _SERIES_BYTES_PER_DRAW = 96  # seven doubles, five singles and the fates, with r
 _STATE_BYTES = 12  # the field, and the sums of its Fourier modes
 _PROPOSAL_BYTES = 24  # while the flow updates it
 _MOVE_BYTES = 120  # while the reference moves do
-_PLANNING_BYTES = 80  # for each site and each of its neighbours, while a flow's plan is made
+_PLANNING_BYTES = 16  # for each site and each of its neighbours, while a flow's plan is made
 
 
 def check_resources(theory: Theory, settings: Settings, folder: Path, *, new_draws: int) -> None:
@@ -26,7 +28,8 @@ def check_resources(theory: Theory, settings: Settings, folder: Path, *, new_dra
 
     own = chains * (_MOVE_BYTES if sample.chosen and sample.chosen.uses_reference_moves else _PROPOSAL_BYTES)
     working = max(own, AuditSize.of(theory.volume).chains * _MOVE_BYTES)
-    planning = _PLANNING_BYTES * max(settings.flow.neighbours or [0]) if sample.needs_flow else 0
+    neighbours = sum(int(np.max(sizes[0])) for sizes in (settings.flow.neighbours, settings.flow.far) if sizes)
+    planning = _PLANNING_BYTES * neighbours if sample.needs_flow else 0
     waiting = 2 * min(DRAWS_PER_STATE * state, new_draws * draw)  # to be saved, which copies them once
     memory, limit = theory.volume * (working + planning) + 2 * state + waiting, memory_limit()
     if memory > limit:

@@ -11,9 +11,9 @@ import numpy as np
 
 from lattice_flows.analysis.scaling import Scan
 from lattice_flows.config.reading import ConfigSource, parse, read_values
+from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Phi4
-from lattice_flows.workflow.config_file import recorded_files
 from lattice_flows.workflow.folder import Folder
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.run import Run
@@ -60,14 +60,18 @@ class Grid:
         folder, train = point_folder(self._folder, theory), dict(self._values.get("train", {}))
         # With one seed for all, neighbouring points would share their noise, and a fit would take it for signal.
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {folder.name}".encode()).digest()[:6])
-        if stored := Folder.at(folder).config:
-            train["start_from"] = recorded_files(folder).get("start_from", stored["train"].get("start_from"))
-        else:
-            train["start_from"] = self._nearest(theory) or train.get("start_from")
-        return Run(self._values | {"theory": theory.to_dict(), "seed": seed, "train": train}, (), folder)
+        values = self._values | {"theory": theory.to_dict(), "seed": seed}
+        if Folder.at(folder).config:
+            train.pop("start_from", None)  # the folder knows which it was
+        elif nearest := self._nearest(theory):
+            # A shipped model may be trained on a lattice that the scan has yet to reach.
+            shipped = with_shipped_start(theory, parse(values)[1]).train.start_from and not train.get("start_from")
+            if nearest.shape == theory.shape or not shipped:
+                train["start_from"] = str(point_folder(self._folder, nearest).absolute())
+        return Run(values | {"train": train}, (), folder)
 
-    def _nearest(self, theory: Phi4) -> str | None:
-        """Return the finished model that is nearest in size, and then in the terms of its action."""
+    def _nearest(self, theory: Phi4) -> Phi4 | None:
+        """Return the point with a finished model that is nearest in size, and then in the terms of its action."""
 
         def distance(other: Phi4) -> tuple[float, float]:
             links, potential = other.terms.plus(theory.terms, times=-1)
@@ -77,7 +81,7 @@ class Grid:
             return None
         suitable = (other for other in self._theories if len(other.shape) == len(theory.shape))
         trained = [other for other in suitable if (point_folder(self._folder, other) / MODEL).exists()]
-        return str(point_folder(self._folder, min(trained, key=distance)).absolute()) if trained else None
+        return min(trained, key=distance, default=None)
 
 
 def _points(theory: Any) -> list[Any]:

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 from lattice_flows.analysis.source import Source
 from lattice_flows.config import defaults
 from lattice_flows.config.defaults import Parent
-from lattice_flows.config.presets import model_path
+from lattice_flows.config.presets import FROM_SCRATCH, model_path
 from lattice_flows.config.settings import Settings
+from lattice_flows.config.starts import with_shipped_start
+from lattice_flows.sampling.algorithms import HMC
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.attributes import ModelAttributes
 from lattice_flows.storage.files import Reader
@@ -34,6 +36,13 @@ class Tasks(NamedTuple):
 
 def tasks_in(folder: Folder, theory: Theory, given: Settings, stage: Stage) -> Tasks:
     """Return what a command has to do, or raise if it cannot."""
+    asks_for_flow = stage == "train" or given.flow.to_dict() or given.train.to_dict() or folder.training
+    if not asks_for_flow and not given.sample.chosen and defaults.is_too_large_for_a_flow(theory):
+        given = given.replace(sample=given.sample.replace(algorithm=HMC.name))
+    if folder.config:
+        given = folder.with_its_choices(given)
+    elif given.sample.needs_flow or stage == "train":
+        given = with_shipped_start(theory, given)
     settings = _settings_in(folder, theory, given)
     samples = stage != "train" and (folder.draws < settings.sample.draws or not folder.is_joined)
     needs_model = stage == "train" or settings.sample.needs_flow
@@ -62,7 +71,7 @@ def _check(tasks: Tasks, folder: Folder, theory: Theory, stage: Stage) -> None:
 
 
 def _parent(folder: Folder, given: Settings) -> Parent | None:
-    if not given.train.start_from:
+    if given.train.start_from in (None, "", FROM_SCRATCH):
         return None
     # Once training has begun, the model that it started from is no longer needed, and may be gone.
     if folder.training and folder.config["train"].get("start_from"):

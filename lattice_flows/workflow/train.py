@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from lattice_flows.config.defaults import training_steps
+from lattice_flows.config.defaults import adapting_steps, training_steps
 from lattice_flows.config.settings import Settings
 from lattice_flows.device.sizes import CPU_TRAINING_BATCH, training_batch
 from lattice_flows.flows.base import trained_variables
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.transfer import transfer
 from lattice_flows.records import by_path
+from lattice_flows.sampling.algorithms import DRAWS
 from lattice_flows.sampling.audit import AuditCheckpoint, run_audit
 from lattice_flows.sampling.recording import Instruments
 from lattice_flows.storage import Ensemble, files
@@ -64,7 +65,7 @@ def train_model(
 
     training = _Training(theory, flow, settings, job, clock, checkpoint, saved)
     if settings.train.steps != 0:
-        training.train(ensemble)
+        training.train(ensemble, parent)
     model = training.audited(free)
     if as_it_is:
         history = as_it_is.history if as_it_is.theory == theory else {}
@@ -88,7 +89,7 @@ class _Training:
         self._trainer: Trainer | None = None
         self._asked_batch = self.saved.attrs.asked_batch if self.saved else 0
 
-    def train(self, ensemble: Ensemble | None) -> None:
+    def train(self, ensemble: Ensemble | None, parent: Model | None) -> None:
         self.job.say("compiling the training step")
         self._trainer, train = _trainer(self.theory, self.start, self.settings, ensemble), self.settings.train
         if train.batch and self._trainer.batch != train.batch:
@@ -97,6 +98,10 @@ class _Training:
             self.settings = self.settings.replace(train=train.replace(batch=self._trainer.batch))
         if self.saved:
             self._trainer.restore(self.saved.group(TRAINER))
+        elif parent and train.steps is None and parent.theory != self.theory:
+            keys = {"volume": self.theory.volume, "draws": max(self.settings.sample.draws, DRAWS)}
+            is_new_lattice = parent.theory.shape != self.theory.shape
+            self._trainer.choose_steps(partial(adapting_steps, is_new_lattice=is_new_lattice, **keys))
         _take_steps(self._trainer, self.clock, self.job, partial(self._save, {}))
 
     def audited(self, free: FreeField) -> Model:

@@ -23,6 +23,8 @@ SETTINGS |= dict(zero_mode_position="field", width=[3], neighbours=[5], separati
 CASES = {
     "multiscale-odd-sides": ((9, 7), {}),
     "multiscale-3d-asymmetric": ((2, 3, 4), dict(symmetric=False, zero_mode_position="latent", bijection=["sinh"])),
+    "multiscale-far": ((10, 8), dict(far=[[7, 0], 4], width=[[3, 2], 3], separation=[[4, 2]])),
+    "multiscale-wells": ((5, 4), dict(wells=True, far=[3], symmetric=False)),
     "checkerboard-odd-sides": ((3, 5), dict(architecture="checkerboard", zero_mode_position="latent")),
     "checkerboard-4d": ((2, 2, 2, 2), dict(architecture="checkerboard", symmetric=False, bijection=["cubic"])),
 }
@@ -52,18 +54,30 @@ def test_log_prob_is_the_density_of_sample_and_has_the_symmetry(case, dtype, tol
     assert np.array_equal(mirrored, log_prob) == changes.get("symmetric", True)
 
 
-@pytest.mark.parametrize("architecture", ["multiscale", "checkerboard"])
-def test_the_density_integrates_to_one_and_describes_the_samples(architecture):
+@pytest.mark.parametrize("changes", [{}, dict(architecture="checkerboard"), dict(wells=True)], ids=str)
+def test_the_density_integrates_to_one_and_describes_the_samples(changes):
     x, step = np.linspace(-12, 12, 600, retstep=True)
     grid = np.stack(np.meshgrid(x, x), -1).reshape(-1, 2)
-    flow = flow_of((2,), architecture=architecture, symmetric=False)
+    flow = flow_of((2,), symmetric=False, **changes)
     log_q, (phi, _) = run(lambda flow: (flow.log_prob(grid), flow.sample(jax.random.key(0), 50_000)), flow)
     mass = np.exp(log_q) * step**2
     assert mass.sum() == pytest.approx(1, abs=1e-4)
     edges = [-13, *(x[[280, 300, 320]] + step / 2), 13]
     expected = np.histogram2d(*grid.T, edges, weights=mass)[0] / mass.sum() * len(phi)
-    found, few = np.histogram2d(*phi.clip(-12, 12).T, edges)[0], expected < 100  # χ² needs several counts in each cell
+    found = np.histogram2d(*phi.clip(-12, 12).T, edges)[0]
+    few = expected <= max(100, expected.min())  # χ² needs several counts in each cell
     assert stats.chisquare(*([*cells[~few], cells[few].sum()] for cells in (found, expected))).pvalue > 1e-3
+
+
+def test_far_neighbours_start_with_the_free_fields_own_weights():
+    """With a far reach over the whole lattice and no two sites drawn together, the untrained flow is that field."""
+    free = FreeField((8, 8), 2.0, 0.5)
+    flow = build_flow(free, seed=0, **SETTINGS | dict(neighbours=[2], far=[30], separation=[256]))
+    phi, log_q = run(lambda flow: flow.sample(jax.random.key(0), 8), flow)
+    power = abs(np.fft.fft2(phi, norm="ortho")) ** 2
+    np.testing.assert_allclose(
+        log_q, -(power / free.spectrum + np.log(2 * np.pi * free.spectrum)).sum((1, 2)) / 2, 1e-4
+    )
 
 
 def test_zero_mode_moves_only_the_mean_and_knows_its_jacobian():
@@ -114,8 +128,10 @@ def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
     transfer(old, new, scale=1.0)
     pairs = zip(old.tiers, new.tiers, strict=True) if hasattr(old, "tiers") else [(old, new)]
     for a, b in pairs:
+        # Only the product of the far weights and their column in T is fixed.
         expected, found = (
-            jax.tree.leaves((c.stencil_weights(), c.head_weights())) for c in (a.conditioner, b.conditioner)
+            jax.tree.leaves((c.stencil_weights()._replace(far=c.whole_taps(), feed=None), c.head_weights()))
+            for c in (a.conditioner, b.conditioner)
         )
         for value, copy in zip(expected, found, strict=True):
             np.testing.assert_allclose(copy, value, atol=1e-5)

@@ -23,6 +23,8 @@ from support import BACKENDS, shaken
 SETTINGS = dict(architecture="multiscale", bijection=["rational"], depth=1, symmetric=True, zero_mode=False, layers=2)
 SETTINGS |= dict(zero_mode_position="field", width=[3], neighbours=[5], separation=[2])
 WIDE = dict(width=[23], neighbours=[11], symmetric=False, zero_mode=True)  # T then takes several blocks and turns
+FAR = dict(far=[37], neighbours=[3], symmetric=False)
+WELLS = dict(wells=True, far=[2])
 CHECKERBOARD = dict(architecture="checkerboard", symmetric=False)
 QUICK = {"xla_backend_optimization_level": 0}
 OWN = next(iter(BACKENDS))
@@ -57,6 +59,8 @@ def everything(flow):
     [
         (OWN, (9, 7), WIDE),
         (OWN, (3, 5), CHECKERBOARD),
+        (OWN, (10, 10), FAR),
+        *(slow(name, (9, 8), WELLS) for name in BACKENDS),
         *(slow(name, (9, 7), WIDE) for name in list(BACKENDS)[1:]),
         *(slow(name, (13, 11), CHECKERBOARD) for name in BACKENDS),
         *(slow(OWN, (3, 2), dict(bijection=[family])) for family in FAMILIES),

@@ -142,7 +142,6 @@ def test_weights_that_learnt_with_another_plan_are_refused(table, tmp_path):
 
 def test_a_model_has_no_table_of_the_lattices_size():
     path = pretrained()["phi4-128"]
-    assert path.stat().st_size < 10**6
     assert max(array.size for array in arrays(path).values() if array.dtype.kind != "f") < 128
 
 

@@ -72,6 +72,12 @@ def test_a_configuration_as_people_type_it(tmp_path, text, overrides):
         ("train.start_from=SMALL train.steps=0", r"is for the lattice \[4, 4\]"),
         ("train.start_from=SMALL theory.shape=[4,4,4]", "dimensions must agree"),
         ("train.start_from=SMALL flow.depth=7", r"flow\.depth is 7"),
+        ("flow.width=[[8,4,2]]", r"flow\.width is .* a pair for its early and late sites"),
+        ("flow.width=[0]", r"flow\.width is 0; it must be greater"),
+        ("flow.architecture=checkerboard flow.far=8", "only the multiscale"),
+        ("flow.architecture=checkerboard flow.width=[[8,4]]", "only the multiscale"),
+        ("flow.wells=true flow.zero_mode=true flow.zero_mode_position=latent", "cannot be latent"),
+        ("train.start_from=SMALL flow.wells=true", r"flow\.wells is True"),
         ("train.ensemble=SMALL", "not a lattice_flows ensemble"),
     ],
 )

@@ -27,26 +27,38 @@ _ZERO = constant(0, np.float32)
 
 
 class Layout(NamedTuple):
-    """How all of a network's weights but T lie in one row of `others`. T's bias comes first, in the place of T."""
+    """How all of a network's weights but T and F lie in one row of `others`. Their biases come first, in their place.
+
+    The *product* is T x, followed by F x′ if there are far neighbours.
+    """
 
     tree: Any
     shapes: tuple[tuple[int, ...], ...]
     has_bias: bool
+    has_far: bool
 
     @property
     def features(self) -> int:
+        """The rows of T."""
         return self.shapes[0][0]
+
+    @property
+    def products(self) -> int:
+        return self.features + self.has_far
 
     @property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]
 
     def unpacked(self, row: Array) -> SiteWeights:
-        """Return weights whose T passes the product on as it is, and adds the bias."""
+        """Return weights whose T and F pass the product on as it is, and add their biases."""
+
+        def passing(bias: Array | None) -> Any:
+            return None if bias is None else jnp.concatenate([np.eye(len(bias), dtype=row.dtype), bias], 1)
+
         leaves = jnp.split(row, np.cumsum(self.sizes)[:-1])
-        weights = self.tree.unflatten(map(jnp.reshape, leaves, self.shapes, strict=True))
-        taps = jnp.concatenate([np.eye(self.features, dtype=row.dtype), weights.stencil.taps], 1)
-        return weights._replace(stencil=weights.stencil._replace(taps=taps))
+        stencil, head = self.tree.unflatten(map(jnp.reshape, leaves, self.shapes, strict=True))
+        return SiteWeights(stencil._replace(taps=passing(stencil.taps), far=passing(stencil.far)), head)
 
 
 @dataclass(frozen=True)
@@ -57,15 +69,19 @@ class _SiteKernel:
     is_single: bool  # whether a part has at most one site; a compiler that knows it makes no loop
 
     def _at_one_site(self, others: Array, product: Array, given: Array) -> tuple[Array, Array]:
-        output, term = self.function(self.stack, self.layout.unpacked(others), product[:, None], given[None])
+        output, term = self.function(self.stack, self.layout.unpacked(others), product[:, None], given[..., None])
         return output[0], term[0]
+
+    def _far(self, memory: Any, near: Stencil) -> Stencil:
+        return near._replace(stencils=memory.far_stencils, taps=memory.far_taps)
 
     def _arguments(self, memory: Any, stencil: Stencil) -> tuple[Any, ...]:
         """Return those of `_at_one_site`."""
-        others = memory.others[stencil.network, : sum(self.layout.sizes)]
-        if not self.layout.has_bias:
-            others[: self.layout.features] = _ZERO
-        return others, stencil.product(memory.x, self.layout.features), memory.inputs[stencil.site]
+        layout = self.layout
+        others = memory.others[stencil.network, : sum(layout.sizes)]
+        others[layout.features if layout.has_bias else 0 : layout.products] = _ZERO
+        far: Any = self._far(memory, stencil).product(memory.x, 1) if layout.has_far else []
+        return others, np.append(stencil.product(memory.x, layout.features), far), memory.inputs[stencil.site]
 
     def _loop(self, kernel: Kernel, memory: Any, body: Callable[..., Any], start: Numbers = ()) -> Any:
         """Call body(stencil, row of the output, carried) for each site of the part."""
@@ -103,9 +119,12 @@ class Backward(_SiteKernel):
             memory.d_inputs[stencil.site] = d_input
             # A path gradient holds some uses of the weights fixed. So T's gradient follows its bias, not the product.
             memory.d_product[stencil.site] = d_others[:features]
-            memory.d_others.add(stencil.network, d_others[features:])
+            memory.d_others.add(stencil.network, d_others[self.layout.products :])
             if d_outputs is memory.d_x:  # what stood in this row before was overwritten
                 memory.d_x[row] = _ZERO
-            stencil.pass_back(d_product, memory.d_x)
+            stencil.pass_back(d_product[:features], memory.d_x)
+            if self.layout.has_far:
+                memory.d_far_product[stencil.site] = d_others[features : features + 1]
+                self._far(memory, stencil).pass_back(d_product[features:], memory.d_x)
 
         self._loop(kernel, memory, one_site)

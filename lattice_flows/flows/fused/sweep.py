@@ -30,31 +30,36 @@ class Sweep(NamedTuple):
     steps: tuple[int, ...]  # the number of pieces in each
     into_row: int | None = None  # if given, the outputs fill x from this row on, and later steps see them
 
-    def __call__(self, weights: SiteWeights, pieces: Pieces, x: SiteRows, inputs: SiteRows) -> tuple[SiteRows, Array]:
+    def __call__(
+        self, weights: SiteWeights, pieces: list[Pieces], x: SiteRows, inputs: SiteRows
+    ) -> tuple[SiteRows, Array]:
         """Return the outputs, or x with them in it, and the sum of the function's second result.
 
-        The stencil's weights begin with the network, and the head's with one head or with the network.
+        The stencil's weights begin with the network, and the head's with one head or with the network. The pieces
+        are listed with their near neighbours, and again with any far ones.
         """
-        taps, neighbours = weights.stencil.taps, pieces.stencil.shape[2]
-        has_bias = taps.shape[2] > neighbours
-        bias = taps[..., neighbours:] if has_bias else jnp.zeros_like(taps[..., :1])
-        leaves, tree = jax.tree.flatten(weights._replace(stencil=weights.stencil._replace(taps=bias)))
+        taps, far, near = weights.stencil.taps, weights.stencil.far, pieces[0].stencil.shape[2]
+        has_bias = taps.shape[2] > near
+        bias = taps[..., near:] if has_bias else jnp.zeros_like(taps[..., :1])
+        biases = weights.stencil._replace(taps=bias, far=None if far is None else far[..., -1:])
+        leaves, tree = jax.tree.flatten(weights._replace(stencil=biases))
         others = [jnp.broadcast_to(leaf.reshape(len(leaf), -1), (len(taps), leaf[0].size)) for leaf in leaves]
-        layout = Layout(tree, tuple(leaf.shape[1:] for leaf in leaves), has_bias)
-        return _sweep(self, layout, _Arrays(taps[..., :neighbours].mT, jnp.concatenate(others, 1), x, inputs), pieces)
+        layout = Layout(tree, tuple(leaf.shape[1:] for leaf in leaves), has_bias, has_far=far is not None)
+        matrices = [taps[..., :near].mT] + ([] if far is None else [far[..., :-1].mT])
+        return _sweep(self, layout, _Arrays(matrices, jnp.concatenate(others, 1), x, inputs), pieces)
 
 
 class _Arrays(NamedTuple):
     """All that a sweep has a derivative for."""
 
-    taps: Float[Array, "network neighbour feature"]
+    taps: list[Float[Array, "network neighbour feature"]]  # T, and F if there is one
     others: Float[Array, "network weight"]
     x: SiteRows
     inputs: SiteRows
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[SiteRows, Array]:
+def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: list[Pieces]) -> tuple[SiteRows, Array]:
     steps, shared = _tables(sweep, arrays, pieces)
     x, inputs = arrays.x, arrays.inputs
     read, changed = ({"x": x}, {"outputs": jnp.zeros_like(inputs)}) if sweep.into_row is None else ({}, {"x": x})
@@ -68,7 +73,7 @@ def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tup
     return outputs, site_sum(totals)
 
 
-def _sweep_and_remember(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: Pieces) -> tuple[Any, Any]:
+def _sweep_and_remember(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: list[Pieces]) -> tuple[Any, Any]:
     outputs, total = _sweep(sweep, layout, arrays, pieces)
     return (outputs, total), (arrays if sweep.into_row is None else arrays._replace(x=outputs), pieces)
 
@@ -80,7 +85,8 @@ def _sweep_back(
     steps, shared = _tables(sweep, arrays, pieces)
     x, inputs, (networks, weights) = arrays.x, arrays.inputs, arrays.others.shape
     read = {"x": x, "inputs": inputs, "d_total": d_total[None].astype(x.dtype)}
-    d_x, d_inputs, d_product, d_others = sweep.backend.launch(
+    blanks = [Blank((len(inputs), taps.shape[2], x.shape[1]), x.dtype) for taps in arrays.taps]
+    d_x, d_inputs, d_others, *d_products = sweep.backend.launch(
         Backward(sweep.for_gradient, sweep.stack, layout, is_single=sum(steps) == len(inputs)),
         steps[::-1],
         shared=shared | {"parts": shared["parts"][::-1]},
@@ -88,32 +94,34 @@ def _sweep_back(
         changed={
             "d_x": jnp.zeros_like(x) if sweep.into_row is None else d_outputs,
             "d_inputs": jnp.zeros_like(inputs),
-            "d_product": Blank((len(inputs), layout.features, x.shape[1]), x.dtype),
-            "d_others": jnp.zeros((networks, weights - layout.features, x.shape[1]), x.dtype),
+            "d_others": jnp.zeros((networks, weights - layout.products, x.shape[1]), x.dtype),
+            **dict(zip(("d_product", "d_far_product"), blanks, strict=False)),
         },
     )
-    d_taps = gradient_of_taps(sweep.backend, pieces, x, d_product, networks)
-    d_bias = gradient_of_bias(pieces, d_product, networks) if layout.has_bias else jnp.zeros_like(d_taps[:, 0])
-    return _Arrays(d_taps, jnp.concatenate([d_bias, d_others.sum(2)], 1), d_x, d_inputs), None
+    pairs = zip(pieces, d_products, strict=True)
+    d_taps = [gradient_of_taps(sweep.backend, table, x, d_product, networks) for table, d_product in pairs]
+    d_bias = gradient_of_bias(pieces[0], d_products[0], networks) if layout.has_bias else jnp.zeros((networks, 0))
+    d_biases = jnp.pad(d_bias.astype(x.dtype), ((0, 0), (0, layout.products - d_bias.shape[1])))
+    return _Arrays(d_taps, jnp.concatenate([d_biases, d_others.sum(2)], 1), d_x, d_inputs), None
 
 
 _sweep.defvjp(_sweep_and_remember, _sweep_back)
 
 
-def _tables(sweep: Sweep, arrays: _Arrays, pieces: Pieces) -> tuple[list[int], dict[str, Array]]:
+def _tables(sweep: Sweep, arrays: _Arrays, near_and_far: list[Pieces]) -> tuple[list[int], dict[str, Array]]:
     """Cut the pieces into parts. Return the number of parts in each step, and the arrays that all fields share."""
-    count, length, neighbours = pieces.stencil.shape
+    pieces = near_and_far[0]
+    count, length, _ = pieces.stencil.shape
     size = sweep.backend.sites_in_a_part(max(sweep.steps) * length, arrays.x.shape[1])
     skipped = np.arange(0, length, size, dtype=np.int32)
     first = np.arange(count, dtype=np.int32)[:, None] * length + skipped
     sites = jnp.clip(pieces.filled[:, None] - skipped, 0, size)
     columns = jnp.broadcast_arrays(pieces.network[:, None], first, sites, first + (sweep.into_row or 0))
-    return [step * len(skipped) for step in sweep.steps], {
-        "parts": jnp.stack(columns, -1).reshape(-1, len(columns)),
-        "stencils": pieces.stencil.reshape(-1, neighbours),
-        "taps": _aligned(arrays.taps),
-        "others": _aligned(arrays.others),
-    }
+    shared = {"parts": jnp.stack(columns, -1).reshape(-1, len(columns)), "others": _aligned(arrays.others)}
+    for prefix, table, taps in zip(("", "far_"), near_and_far, arrays.taps, strict=False):
+        shared[prefix + "stencils"] = table.stencil.reshape(count * length, -1)
+        shared[prefix + "taps"] = _aligned(taps) if taps.shape[2] > 1 else taps
+    return [step * len(skipped) for step in sweep.steps], shared
 
 
 def _aligned(weights: Array) -> Array:

@@ -1,6 +1,7 @@
 """The products with a stencil network's matrix T: forwards, backwards, and for its own gradient.
 
 Kernels read T as `taps[network, neighbour, feature]`, and a site's stencil as rows of x from `stencils[site]`.
+The far neighbours and F are one more such pair, with a single feature.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from lattice_flows.kernels.program import Kernel, Memory, Numbers
 
 _PRODUCTS_IN_A_TURN = 48  # of the loop over a stencil; so many hide the cost of the loop itself
 _SHARE_FOR_SUMS = 5 / 8  # of the registers; with more, the compiler keeps some sums in memory
+_SUMS_AT_ONCE = 4  # an addition takes so long that fewer sums would wait for each other
 _TILE = 6  # the longest side of a part of T's gradient that is summed in the registers
 
 
@@ -48,13 +50,15 @@ class Stencil(NamedTuple):
         ends = np.linspace(0, features, blocks + 1).round().astype(int).tolist()
 
         def add_neighbour(block: slice, neighbour: Any, sums: Numbers) -> Numbers:
-            sums = np.add(sums, self.taps[self.network, neighbour, block] * x[self.stencils[self.site, neighbour]])
-            return list(map(self.kernel.place, sums))
+            """If there are several sums of each feature, they take turns."""
+            terms = self.taps[self.network, neighbour, block] * x[self.stencils[self.site, neighbour]]
+            return [*sums[len(terms) :], *map(self.kernel.place, np.add(sums[: len(terms)], terms))]
 
         product: list[Number] = []
         for low, high in itertools.pairwise(ends):
-            zeros = list(constants([0] * (high - low), np.float32))
-            product += self._loop(partial(add_neighbour, slice(low, high)), high - low, zeros)
+            zeros = list(constants([0] * (high - low) * (_SUMS_AT_ONCE if features == 1 else 1), np.float32))
+            sums = self._loop(partial(add_neighbour, slice(low, high)), high - low, zeros)
+            product += list(np.reshape(sums, (-1, high - low)).sum(0))
         return np.array(product, object)
 
     def pass_back(self, d_product: np.ndarray, d_x: Memory) -> None:
@@ -70,7 +74,7 @@ class Stencil(NamedTuple):
 
     def _loop(self, body: Callable[[Any, Numbers], Any], products: int, carried: Numbers) -> Any:
         """Loop over the neighbours, each of which needs so many products, with several in each turn."""
-        (neighbours,), together = self.stencils.entry_shape, math.ceil(_PRODUCTS_IN_A_TURN / products)
+        (neighbours,), together = self.stencils.entry_shape, min(math.ceil(_PRODUCTS_IN_A_TURN / products), 16)
         turns = neighbours // together if neighbours >= 2 * together else 0
 
         def turn(n: Number, carried: Numbers) -> Numbers:
@@ -119,8 +123,8 @@ def _add_products(
     network, first, count = parts[kernel.part]
     (neighbours,), (features,) = stencils.entry_shape, d_product.entry_shape
     # The registers must hold the tile, one of its sides and two more numbers.
-    rows = min(4 if kernel.registers > 16 else 3, neighbours)
-    tiles_across = math.ceil(features / min((kernel.registers - 2) // rows - 1, _TILE))
+    rows = min(4 if kernel.registers > 16 or features == 1 else 3, neighbours)
+    tiles_across = math.ceil(features / np.clip((kernel.registers - 2) // rows - 1, 1, _TILE))
     columns = math.ceil(features / tiles_across)
 
     def one_tile(row: Number, column: Number) -> None:
