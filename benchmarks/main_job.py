@@ -1,4 +1,7 @@
-"""The main job, from a file with only [theory] and a cold compilation cache, and then with a warm one."""
+"""The main job, from a file with only [theory] and a cold compilation cache, and then with a warm one.
+
+No shipped model is used, so this shows a whole training.
+"""
 
 import sys
 import tempfile
@@ -8,7 +11,7 @@ from common import HERE, heading, row, run, timed
 THEORY = {"shape": [20, 20], "m2": -4.0, "lam": 4.807}
 
 with tempfile.TemporaryDirectory() as cache:
-    cold, warm = (run(THEORY, cache=cache) for _ in range(2))
+    cold, warm = (run(THEORY, "train.start_from=none", cache=cache) for _ in range(2))
 
 heading("Compilation cache", "ESS", "Trained after", "Whole command", "Memory")
 for name, job in {"Cold": cold, "Warm": warm}.items():

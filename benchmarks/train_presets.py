@@ -14,7 +14,7 @@ from lattice_flows.config.defaults import usual_sizes
 FULL = [f"flow.{key}={value}" for key, value in usual_sizes(lf.Phi4((256, 256), m2=-4.0, lam=4.28)).items()]
 RECIPES = {  # the preset, what it grows from, steps, batch, and further keys
     "phi4-32": ("phi4-32", None, 16_000, 32, []),
-    "phi4-64": ("phi4-64", "phi4-32", 10_000, 16, []),
+    "phi4-64": ("phi4-64", None, 12_000, 16, []),
     "hopping-64": ("hopping-64", "phi4-64", 8000, 16, []),
     "phi4-20": ("phi4-20", "phi4-32", 10_000, 32, []),
     "phi4-20-broken": ("phi4-20-broken", "phi4-20", 6000, 128, []),

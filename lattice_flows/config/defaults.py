@@ -19,23 +19,20 @@ _FORWARD_KL_STEPS = 2000
 _MAX_STEPS = 12_000
 _TYPICAL_ERROR = 1.5e-5  # ε = var(log w)/V
 _DEEP_BARRIER = 1.25  # from here on, a site's well is better drawn as a choice
-# By the number of dimensions. In two, the near neighbours' non-linear effects matter most, and in more the far ones.
-_LEAN: dict[int, dict[str, Any]] = {
-    1: {"neighbours": [4], "width": [8, 24, 32], "separation": [1]},
-    2: {"neighbours": [16, 20], "far": [12, 20], "width": [8, 14], "separation": [[8, 4], [16, 4]]},
-    3: {"neighbours": [20], "far": [76, 44], "width": [9], "separation": [[8, 4], 4]},
-    4: {"neighbours": [40, 32], "far": [280, 224], "width": [12, 8], "separation": [[8, 4], 4]},
+_SIZE_KEYS = ("neighbours", "far", "width", "separation")
+_SIZES: dict[tuple[int, float], tuple[Any, ...]] = {
+    (1, math.inf): ([4], None, [8, 24, 32], [1]),
+    (2, 2**11): ([16, 20], [12, 20], [8, 14], [[8, 4], [16, 4]]),
+    (2, 2**15): ([16, 20, 32], [12, 20, 32], [9, 19, 34], [[8, 4], [16, 4]]),
+    (2, math.inf): ([[20, 12], [32, 24], 40], [[24, 0], [32, 24], 40], [[24, 6], [48, 32], 64], [[8, 4], [16, 4]]),
+    (3, 2**10): ([20], [76, 44], [9], [[8, 4], 4]),
+    (3, math.inf): ([40, 32], [[216, 152], 288], [[32, 16], 24], [[8, 4]]),
+    (4, math.inf): ([40, 32], [280, 224], [12, 8], [[8, 4], 4]),
 }
-_FULL: dict[int, dict[str, Any]] = {
-    2: {
-        "neighbours": [[20, 12], [32, 24], 40],
-        "far": [[24, 0], [32, 24], 40],
-        "width": [[24, 6], [48, 32], 64],
-        "separation": [[8, 4], [16, 4]],
-    },
-    3: {"neighbours": [40, 32], "far": [[216, 152], 288], "width": [[32, 16], 24], "separation": [[8, 4]]},
-}
-_LEAN_VOLUME = {2: 2**15, 3: 2**10}  # up to here, a lean flow makes more effective samples in a second
+"""By the dimensions and the greatest volume. The more sites, the less error each may have, and the more it may cost.
+
+In two dimensions the near neighbours' non-linear effects matter most, and in more the far ones.
+"""
 _HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**19, 4: 2**17}  # where our best flows have an ESS of a few percent
 _CHECKERBOARD_NEIGHBOURS = {1: [6], 2: [16], 3: [38], 4: [40]}  # whole shells of the other colour
 
@@ -73,7 +70,8 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     if train.ensemble:
         train = train.filled({"steps": _FORWARD_KL_STEPS})
     may_collapse = is_checkerboard and flow.zero_mode and parent is None and train.steps != 0
-    is_delicate = parent is not None or is_checkerboard  # it is good already, or it is deep
+    # It is good already, or it is deep; or its few coarse sites get so noisy a gradient that their shape can run away.
+    is_delicate = parent is not None or is_checkerboard or _dimensions(theory) == 4
     rate = _LEARNING_RATE / 2 if is_delicate else _LEARNING_RATE
     train = train.filled({"learning_rate": rate, "zero_mode_steps": _ZERO_MODE_STEPS if may_collapse else 0})
     thin = 2 ** max(math.ceil(math.log2(4 * theory.volume / _FIELD_BYTES_PER_DRAW)), 0)
@@ -91,8 +89,8 @@ def _checkerboard(theory: Theory) -> dict[str, Any]:
 
 def usual_sizes(theory: Theory) -> dict[str, Any]:
     """Return the keys that size a multiscale flow."""
-    dimensions = _dimensions(theory)
-    return (_FULL if theory.volume > _LEAN_VOLUME.get(dimensions, math.inf) else _LEAN)[dimensions]
+    fitting = (sizes for (d, most), sizes in _SIZES.items() if d == _dimensions(theory) and theory.volume <= most)
+    return dict(zip(_SIZE_KEYS, next(fitting), strict=True))
 
 
 def _multiscale(theory: Theory, flow: FlowSettings) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-Pair = Callable[[Array, Array, DTypeLike], tuple[Array, Array]]
+PairMaker = Callable[[Array, Array, DTypeLike], tuple[Array, Array]]
 """Gives the two numbers at each place of a stream, from its key and the places."""
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -29,7 +29,7 @@ def threefry(key: Array, counter: Array) -> tuple[Array, Array]:
     return a, b
 
 
-def drawn(pair: Pair, key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
+def drawn(pair: PairMaker, key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike, *, skip: int = 0) -> Array:
     """Draw from the key's stream, `skip` places in. Each place gives a number in each half of the first axis."""
     half = ((shape[0] + 1) // 2, *shape[1:])
     counters = jnp.arange(skip, skip + math.prod(half), dtype=jnp.uint32).reshape(half)

@@ -20,7 +20,12 @@ from lattice_flows.kernels.unrolling import apply
 
 
 def _drawn(
-    pair: noise.Pair, backend: Backend | None, key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike, skip: int = 0
+    pair: noise.PairMaker,
+    backend: Backend | None,
+    key: PRNGKeyArray,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    skip: int = 0,
 ) -> Array:
     """Return random numbers in an array that ends in the batch."""
     rows, batch = math.prod(shape[:-1]), shape[-1]
@@ -37,7 +42,7 @@ normal, uniform = partial(_drawn, noise.normal_pair), partial(_drawn, noise.unif
 
 @dataclass(frozen=True)
 class _Noise:
-    pair: noise.Pair
+    pair: noise.PairMaker
 
     def __call__(self, kernel: Kernel, *, key: Memory, sizes: Memory, z: Memory) -> None:
         half, batch, skip = sizes[0], sizes[1], sizes[2]

@@ -62,9 +62,8 @@ class Folder(NamedTuple):
         stored = Settings.of_stored(self.config)
         flow = given.flow.filled({key: getattr(stored.flow, key) for key in _TUNED})
         start_from = stored.train.start_from and recorded_files(self.path).get("start_from", stored.train.start_from)
-        return given.replace(
-            flow=flow, train=given.train.filled({"start_from": start_from, "steps": stored.train.steps})
-        )
+        chosen = {"start_from": start_from, "steps": stored.train.steps, "learning_rate": stored.train.learning_rate}
+        return given.replace(flow=flow, train=given.train.filled(chosen))
 
     def reconciled(self, theory: Theory, settings: Settings) -> Settings:
         """Return the settings with the folder's choices filled in, or refuse them, naming the keys that differ."""
