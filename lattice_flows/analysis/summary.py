@@ -1,8 +1,6 @@
 """The standard analysis of an ensemble: the chains' estimates, the flow's weights, the verdict, and log Z."""
 
 import math
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +21,6 @@ from lattice_flows.analysis.weights import MIN_EFFECTIVE_WEIGHTS, Flaw, Importan
 from lattice_flows.sampling.algorithms import MIXED
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import ACCEPTED, HMC_ACCEPTED, LOG_WEIGHT, PROPOSALS, TARGET_LOG_WEIGHT
-from lattice_flows.theory.observables import Observables
 
 _NO_FLOW = Flaw("HMC alone gives no importance weights")
 _TARGET_FIELDS = 2**18  # at most, whose weights are read; they are correlated, so the bridge takes more of them
@@ -41,12 +38,10 @@ class _FlowQuality(NamedTuple):
 def analyze(ensemble: Source) -> Analysis:
     """Analyze an ensemble, an ensemble file or a run's folder, in bounded memory."""
     ensemble = load_ensemble(ensemble)
-    flow, definitions = _flow_quality(ensemble), ensemble.definitions
-    with ThreadPoolExecutor(1) as beside:
-        weighted = beside.submit(_importance, ensemble, flow)
-        table = chain_table(ensemble)
-        results = standard_results(table, definitions)
-        evidence = _evidence(ensemble, table, results, flow)
+    table, flow = chain_table(ensemble), _flow_quality(ensemble)
+    results, lag_draws = standard_results(table, ensemble.definitions), table.size
+    evidence = _evidence(ensemble, table, results, flow)
+    del table  # before the proposals take its place in memory
     found = problems(evidence)
     diagnostics = replace(evidence.diagnostics, trusted=not found, problems=found)
 
@@ -63,10 +58,10 @@ def analyze(ensemble: Source) -> Analysis:
         theory=ensemble.attrs.theory,
         action=ensemble.attrs.action,
         observables={**evidence.estimates, **_free_energy(log_z, ensemble.volume)},
-        importance=_unknown(flow.flaw, results, definitions) if flow.flaw else weighted.result(),
+        importance=_importance(ensemble, flow, list(results)),
         diagnostics=diagnostics,
         autocorrelation={name: result.rho for name, result in results.items() if result.rho.size},
-        lag_draws=table.size,
+        lag_draws=lag_draws,
         correlators=from_sums(ensemble),
     )
 
@@ -146,17 +141,12 @@ def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
     return {"log_z": replace(log_z, error=error), "free_energy_density": density}
 
 
-def _unknown(flaw: Flaw, names: Iterable[str], definitions: Observables) -> dict[str, Estimate]:
-    """Return what stands for the weighted proposals' observables, among which the identities never are."""
-    identities = [entry.name for entry in definitions.measured if entry.exact_mean is not None]
-    return {name: Estimate.unknown(flaw.text) for name in names if name not in identities}
-
-
-def _importance(ensemble: Ensemble, flow: _FlowQuality) -> dict[str, Estimate]:
-    """Return the observables from the weighted proposals, or none if the weights mislead."""
+def _importance(ensemble: Ensemble, flow: _FlowQuality, names: list[str]) -> dict[str, Estimate]:
+    """Return the observables from the weighted proposals, on which the identities are not measured."""
     definitions = ensemble.definitions
     if flow.flaw:
-        return {}
+        identities = [entry.name for entry in definitions.measured if entry.exact_mean is not None]
+        return {name: Estimate.unknown(flow.flaw.text) for name in names if name not in identities}
 
     def weighted(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         weight = np.exp(columns.pop(LOG_WEIGHT) - flow.own.log_mean)

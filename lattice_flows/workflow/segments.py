@@ -123,10 +123,9 @@ class Segments:
             (self._folder / SEGMENTS).rmdir()
 
     def _remove_all_but(self, kept: set[Path]) -> None:
-        files_in_folder = {path: path for path in segments(self._folder)} | shares(self._folder)
-        unwanted = (path for path, segment in files_in_folder.items() if segment not in kept)
-        with ThreadPoolExecutor() as threads:  # a file system takes its time over a large file
-            list(threads.map(Path.unlink, [path for path in unwanted if path in self.fresh or _is_segment(path)]))
+        for path, segment in ({path: path for path in segments(self._folder)} | shares(self._folder)).items():
+            if segment not in kept and (path in self.fresh or _is_segment(path)):
+                path.unlink()
 
 
 def _save(path: Path, content: Content[EnsembleAttributes]) -> None:
