@@ -27,6 +27,9 @@ from lattice_flows.theory.observables import Columns, Observables, moment_name, 
 # Beyond these limits the weighted means are far from Gaussian, and their errors too small.
 _MIN_OVERLAP, _MIN_REWEIGHTED = 0.1, 500
 _MIN_CARRYING = 50  # effective samples behind the variance of the weights, and so behind every error
+# A run that missed the few largest weights overrates that number, but the shape of the tail still shows. An error needs
+# their variance, which ends at the index ½; and weights below ten times the mean do no harm.
+_MAX_TAIL_INDEX, _HARMLESS = 0.4, 10
 
 
 def reweight(ensemble: Source, **couplings: float) -> dict[str, Estimate]:
@@ -65,7 +68,8 @@ def _flaw(change: _Change, weights: ImportanceWeights, squares: ImportanceWeight
         return f"have ESS {weights.ess:.2%} and amount to {weights.ess * effective:.0f} effective samples"
     if not change.has_finite_variance():
         return "have an infinite variance"
-    if weights.heavy_tailed or squares.ess * effective < _MIN_CARRYING:
+    promises_larger = weights.tail_index > _MAX_TAIL_INDEX and weights.maximum > _HARMLESS
+    if weights.heavy_tailed or promises_larger or squares.ess * effective < _MIN_CARRYING:
         return "have so heavy a tail that a few draws would set the errors"
     return None
 
