@@ -3,10 +3,9 @@
 No shipped model is used, so this shows a whole training.
 """
 
-import sys
 import tempfile
 
-from common import HERE, heading, row, run, timed
+from common import heading, peer, row, run
 
 THEORY = {"shape": [20, 20], "m2": -4.0, "lam": 4.807}
 
@@ -21,6 +20,6 @@ for name, job in {"Cold": cold, "Warm": warm}.items():
 ours = cold.json["diagnostics"]["effective_samples"] / cold.json["diagnostics"]["sampling_seconds"]
 heading("Sampler", "Effective samples per second", "Our ratio")
 row("lattice_flows", f"{ours:,.0f}", 1)
-for peer in ("bijx", "hmc", "cluster"):
-    theirs = float(timed(sys.executable, HERE / "peers.py", peer, THEORY["m2"], THEORY["lam"], *THEORY["shape"]).out)
-    row(peer, f"{theirs:,.0f}", f"{ours / theirs:.3g}")
+for name in ("bijx", "hmc", "cluster"):
+    theirs = peer(name, THEORY)
+    row(name, f"{theirs:,.0f}", f"{ours / theirs:.3g}")

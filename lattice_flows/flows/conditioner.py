@@ -5,10 +5,10 @@ such a step does about as much to the density. With the learnt numbers on the ri
 
     row m of T    = linear + spread · unit · taps₀        `linear` and `spread` are the mean's weights and the width
     rows u of T   =                   unit · taps₁…       at the start; `unit` is small for a far neighbour, which
-    f                                                     is learnt as one more column of T
-    F             = far_start + far · 3/(their number)    `far_start` are the mean's weights, scaled to Σ|F| = 1
     O             =          spread · odd                 matters little, and would otherwise only pick up noise
     E             =                   even
+    F             = far_start + far · 3/(their number)    `far_start` are the mean's weights, scaled to Σ|F| = 1;
+                                                          f is learnt as one more column of T
     A, B, C, D    =          2.5 · (head_odd, head_even, out_odd, out_even)
 
 At the start, taps₀ and the first rows of O and E are zero, and so are C and D but for one entry each. So h is the
@@ -28,7 +28,7 @@ from lattice_flows.flows.site import HeadWeights, StencilWeights
 from lattice_flows.flows.variables import assign, fixed, parameter
 
 _HEAD_GAIN = 2.5  # a head learns from many sites at once, so an optimizer step may move it further
-_FAR_GAIN = 3.0
+_FAR_GAIN = 3.0  # in units of F's mean entry; not tuned
 _LEAST_REACH = 1e-3  # of the nearest neighbour's; no unit may vanish, since weights are divided by it
 STENCIL_REACH = 0.6
 """The norm of a stencil's `reach`. The fields have a size near 1, so the features' random part is then about this."""
@@ -85,6 +85,11 @@ class Conditioner(nnx.Module):
     @property
     def far_neighbours(self) -> int:
         return 0 if self.far_start is None else self.far_start.shape[1]
+
+    @property
+    def neighbours(self) -> int:
+        """The near and the far ones. In T, the far ones have one column together."""
+        return self.linear.shape[1] + max(self.far_neighbours - 1, 0)
 
     def stored(self) -> dict[str, nnx.Variable]:
         """Return the arrays by their names in a file."""

@@ -74,8 +74,8 @@ def _transfer_tier(old: Multiscale, teacher: int, new: Multiscale, pupil: int) -
 
 def _in_order(old: Conditioner, new: Conditioner) -> Match:
     """Match the first with the first, the second with the second, and so on."""
-    (networks, _, neighbours), (old_networks, _, old_neighbours) = new.whole_taps().shape, old.whole_taps().shape
-    same_place = np.where(np.arange(neighbours) < old_neighbours, np.arange(neighbours), ABSENT)
+    networks, old_networks = new.linear.shape[0], old.linear.shape[0]
+    same_place = np.where(np.arange(new.neighbours) < old.neighbours, np.arange(new.neighbours), ABSENT)
     column = np.tile(same_place, (networks, 1))
     return Match(np.minimum(np.arange(networks), old_networks - 1), column, column != ABSENT)
 
