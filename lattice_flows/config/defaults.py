@@ -54,7 +54,8 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     if parent is not None:
         flow = flow.filled(_inherited(theory, settings, parent, even))
     flow = flow.filled({"architecture": "multiscale", "bijection": ["rational"], "symmetric": even})
-    if flow.architecture == "multiscale" and flow.depth is None and flow.zero_mode is None and has_deep_wells(theory):
+    is_open = flow.depth is flow.zero_mode is flow.zero_mode_position is None and not train.zero_mode_steps
+    if flow.architecture == "multiscale" and is_open and has_deep_wells(theory):
         flow = flow.filled({"wells": True})
     flow = flow.filled({"zero_mode": not flow.wells})
     if set(flow.bijection or ()) <= _BENDING_FAMILIES:
@@ -101,9 +102,10 @@ def _multiscale(theory: Theory, flow: FlowSettings) -> dict[str, Any]:
 
 def _check_architecture(flow: FlowSettings) -> None:
     if flow.architecture == "checkerboard":
-        pairs = [key for key in ("width", "neighbours") if not isinstance(getattr(flow, key)[0], int)]
-        if key := next(iter(pairs), None) or ("wells" if flow.wells else flow.far and "far"):
-            raise ValueError(f"flow.{key} is {getattr(flow, key)}, which only the multiscale architecture takes")
+        for key in ("wells", "far", "width", "neighbours"):
+            value = getattr(flow, key)
+            if not isinstance(value[0], int) if key in ("width", "neighbours") else value:
+                raise ValueError(f"flow.{key} is {value}, which only the multiscale architecture takes")
     if flow.wells and flow.zero_mode and flow.zero_mode_position == "latent":
         raise ValueError("flow.wells is true, so the zero-mode bijection cannot be latent; change one of them")
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from lattice_flows.bijections.families import FAMILY_NAMES
 from lattice_flows.config.hints import keys_meant, slip_for
+from lattice_flows.config.presets import FROM_SCRATCH
 from lattice_flows.sampling.algorithms import ALGORITHMS, DRAWS, Algorithm
 from lattice_flows.theory import Theory
 from lattice_flows.theory.phi4 import COUPLINGS
@@ -95,6 +96,11 @@ class TrainSettings(Section):
     zero_mode_steps: Annotated[Count, Field(ge=0, le=10**6)] | None = None
     start_from: str | None = None
     ensemble: str | None = None
+
+    @property
+    def parent(self) -> str | None:
+        """The model to start from, if there is one."""
+        return None if self.start_from == FROM_SCRATCH else self.start_from or None
 
 
 class SampleSettings(Section):

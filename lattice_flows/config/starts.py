@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lattice_flows.config.defaults import has_deep_wells, usual_sizes
-from lattice_flows.config.presets import pretrained
+from lattice_flows.config.presets import presets, pretrained
+from lattice_flows.config.reading import read_values
 from lattice_flows.config.settings import Settings
 from lattice_flows.storage.attributes import ModelAttributes
 from lattice_flows.storage.files import Reader
@@ -51,13 +52,13 @@ def with_shipped_start(theory: Theory, given: Settings) -> Settings:
     train = given.train
     if given.flow.to_dict() or train.start_from or train.ensemble or train.steps == 0 or train.zero_mode_steps:
         return given
-    own = next((name for name, (other, _) in _shipped().items() if other == theory), None)
+    own = next((name for name, other in _shipped().items() if other == theory), None)
     if own:
         return given.replace(train=train.replace(start_from=own, steps=train.steps if train.to_dict() else 0))
-    width = usual_sizes(theory)["width"]
-    distances = {name: _distance(theory, other) for name, (other, flow) in _shipped().items() if flow["width"] == width}
-    suitable = [name for name, distance in distances.items() if distance < math.inf]
-    return given.replace(train=train.replace(start_from=min(suitable, key=distances.__getitem__, default=None)))
+    distances = {name: _distance(theory, other) for name, other in _shipped().items()}
+    near = sorted((name for name in distances if distances[name] < math.inf), key=distances.__getitem__)
+    suitable = (name for name in near if _width(name) == usual_sizes(theory)["width"])
+    return given.replace(train=train.replace(start_from=next(suitable, None)))
 
 
 def _distance(theory: Theory, shipped: Phi4) -> float:
@@ -75,11 +76,13 @@ def _distance(theory: Theory, shipped: Phi4) -> float:
 
 
 @cache
-def _shipped() -> dict[str, tuple[Phi4, dict[str, Any]]]:
-    """Return the theory and the keys of each shipped multiscale flow."""
-    found = {}
-    for name, path in pretrained().items():
-        with Reader(path, ModelAttributes) as reader:
-            if (flow := reader.attrs.config["flow"])["architecture"] == "multiscale":
-                found[name] = Phi4(**reader.attrs.theory), flow
-    return found
+def _shipped() -> dict[str, Phi4]:
+    """Return the theory of each preset that is nothing but a theory and its model."""
+    values = {name: read_values(path) for name, path in presets().items() if name in pretrained()}
+    return {name: Phi4(**keys["theory"]) for name, keys in values.items() if keys.keys() == {"theory"}}
+
+
+@cache
+def _width(name: str) -> Any:
+    with Reader(pretrained()[name], ModelAttributes) as reader:
+        return reader.attrs.config["flow"]["width"]

@@ -1,6 +1,7 @@
 """Choosing between fused kernels and plain JAX."""
 
 import hashlib
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -45,13 +46,7 @@ def better_backend(kind_of_work: str, work: Work) -> Backend | None:
     """Return this device's back end if it does the work as plain JAX does, and sooner. The answer is remembered."""
     if (backend := backend_here()) is None:
         return None
-    circumstances = (
-        kind_of_work,
-        backend,
-        jax.local_devices()[0].device_kind,
-        *map(_version, ("lattice_flows", "jaxlib", "llvmlite")),
-    )
-    name = "trial_" + hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]
+    name = name_on_this_device("trial", kind_of_work)
     if name not in _verdicts:
         try:
             _verdicts[name] = remembered(name, lambda: bytes([passes_trial(backend, work)])) == bytes([True])
@@ -59,6 +54,13 @@ def better_backend(kind_of_work: str, work: Work) -> Backend | None:
             warnings.warn(f"fused kernels fail on this device, so plain JAX is used: {error}", stacklevel=2)
             _verdicts[name] = False
     return backend if _verdicts[name] else None
+
+
+def name_on_this_device(*parts: str) -> str:
+    """Return a name for what was found out here, which changes with the hardware and with the code that runs on it."""
+    versions = map(_version, ("lattice_flows", "jaxlib", "llvmlite"))
+    circumstances = *parts, backend_here(), jax.local_devices()[0].device_kind, os.environ.get("XLA_FLAGS"), *versions
+    return f"{parts[0]}_{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:32]}"
 
 
 _version = cache(version)

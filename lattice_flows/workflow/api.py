@@ -9,7 +9,6 @@ from flax import nnx
 
 from lattice_flows.config import defaults
 from lattice_flows.config.defaults import Parent
-from lattice_flows.config.presets import FROM_SCRATCH
 from lattice_flows.config.settings import FlowSettings, Settings, validated
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage import Ensemble
@@ -50,7 +49,7 @@ def train(
     keys |= {"start_from": name, "ensemble": data and data.name}
     settings = validated(Settings, {"seed": seed, "flow": of_flow, "train": keys})
     settings = with_shipped_start(theory, settings) if flow is None else settings
-    start_from = None if start_from == FROM_SCRATCH else start_from or settings.train.start_from
+    start_from = start_from if isinstance(start_from, Model) else settings.train.parent
     parent = start_from if isinstance(start_from, Model | None) else load_parent(start_from, theory)
     settings = defaults.resolve(theory, settings, Parent(parent.theory.shape, parent.settings.flow) if parent else None)
     if flow is not None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.summary import analyze
-from lattice_flows.config.presets import FROM_SCRATCH
 from lattice_flows.config.reading import ConfigSource, parse, read_values
 from lattice_flows.config.settings import Settings
 from lattice_flows.storage.pieces import CHECKPOINT, MODEL
@@ -101,8 +100,8 @@ class Run:
 
         settings, checkpoint = self.tasks.settings, self.folder / CHECKPOINT
         self._record(job, settings)
-        start_from = None if checkpoint.exists() else settings.train.start_from
-        parent = load_parent(start_from, self.theory) if start_from and start_from != FROM_SCRATCH else None
+        start_from = None if checkpoint.exists() else settings.train.parent
+        parent = load_parent(start_from, self.theory) if start_from else None
         fields = self.tasks.training_fields
         model = train_model(self.theory, settings, job, parent=parent, ensemble=fields, checkpoint=checkpoint)
         if job.leader:

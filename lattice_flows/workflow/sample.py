@@ -7,14 +7,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from lattice_flows.analysis.choice import choose_algorithm
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.config.settings import SampleSettings, Settings
 from lattice_flows.device.mesh import wait_for_all
+from lattice_flows.device.remembering import remembered
 from lattice_flows.device.sizes import busy_chains, sampling_batch
 from lattice_flows.device.streams import stream
+from lattice_flows.device.user_code import holds_user_code
+from lattice_flows.flows.base import Flow
+from lattice_flows.kernels.choice import name_on_this_device
 from lattice_flows.records import below, by_path
 from lattice_flows.sampling.algorithms import DRAWS, HMC, Algorithm, default_chains
 from lattice_flows.sampling.audit import check_consistency, run_audit
@@ -32,7 +37,7 @@ from lattice_flows.theory.observables import Observables
 from lattice_flows.workflow.auditing import AuditFile, pausing
 from lattice_flows.workflow.finish import write_ensemble
 from lattice_flows.workflow.job import Clock, Interrupted, Job
-from lattice_flows.workflow.model import Model, described
+from lattice_flows.workflow.model import Model, described, fingerprint_of
 from lattice_flows.workflow.resources import check_resources
 from lattice_flows.workflow.segments import Segments
 
@@ -168,7 +173,7 @@ class Sampling:
         assert sample.batch and sample.thin
         self._job.say(f"compiling the sampler ({algorithm.name})")
         if algorithm.uses_flow:
-            check_consistency(self._theory, self._flow, self._instruments)
+            self._check_flow()
         return Sampler(
             self._theory,
             algorithm,
@@ -181,6 +186,15 @@ class Sampling:
             thermalization=lengths.thermalization,
             thin=sample.thin if sample.fields else 0,
         )
+
+    def _check_flow(self) -> None:
+        """A lone process need not check our own flow again on the same device. Several must all do the same."""
+        check = partial(check_consistency, self._theory, self._flow, self._instruments)
+        if not isinstance(self._flow, Flow) or holds_user_code(self._flow) or jax.process_count() > 1:
+            check()
+        else:
+            name = name_on_this_device("consistent", fingerprint_of(self._flow), self._flow.plan_digest)
+            remembered(name, lambda: check() or b"")
 
     def _attributes(self, settings: Settings) -> EnsembleAttributes:
         assert settings.sample.thin

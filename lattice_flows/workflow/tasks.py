@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from lattice_flows.analysis.source import Source
 from lattice_flows.config import defaults
 from lattice_flows.config.defaults import Parent
-from lattice_flows.config.presets import FROM_SCRATCH, model_path
+from lattice_flows.config.presets import model_path
 from lattice_flows.config.settings import Settings
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.sampling.algorithms import HMC
@@ -71,12 +71,12 @@ def _check(tasks: Tasks, folder: Folder, theory: Theory, stage: Stage) -> None:
 
 
 def _parent(folder: Folder, given: Settings) -> Parent | None:
-    if given.train.start_from in (None, "", FROM_SCRATCH):
+    if given.train.parent is None:
         return None
     # Once training has begun, the model that it started from is no longer needed, and may be gone.
     if folder.training and folder.config["train"].get("start_from"):
         return Parent.of_stored(folder.config)
-    return _parent_in_file(given.train.start_from)
+    return _parent_in_file(given.train.parent)
 
 
 def _parent_in_file(name: str | Path) -> Parent:

@@ -61,7 +61,7 @@ def train_model(
     if checkpoint and saved:
         flow = stored_flow(checkpoint, saved, free)
     elif flow is None:
-        flow = as_it_is.flow if as_it_is else _starting_flow(free, settings, parent)
+        flow = as_it_is.flow if as_it_is else starting_flow(free, settings, parent)
 
     training = _Training(theory, flow, settings, job, clock, checkpoint, saved)
     if settings.train.steps != 0:
@@ -130,7 +130,7 @@ class _Training:
             files.save(self.checkpoint, files.Content(attrs, flow_arrays(self.start) | progress))
 
 
-def _starting_flow(free: FreeField, settings: Settings, parent: Model | None) -> Any:
+def starting_flow(free: FreeField, settings: Settings, parent: Model | None) -> Any:
     flow = build_flow(free, seed=settings.seed, **settings.flow.to_dict())
     if parent is not None:
         transfer(parent.flow, flow, scale=free.rms / parent.free.rms)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lattice_flows as lf
+from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.sampling.moves.base import InTurn, Target, Turn
 from lattice_flows.sampling.moves.reference import REFERENCE_MOVES
 from lattice_flows.theory.landscape import explore
@@ -32,13 +33,14 @@ def exact():
     return theory, explore(theory), fields
 
 
+@pytest.mark.parametrize("backend", [None, backend_for_sums()], ids=["plain", "fused"])
 @pytest.mark.parametrize("move", MOVES, ids=lambda move: move.name)
-def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, exact):
+def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, backend, exact):
     theory, landscape, start = exact
     first_state = move.init(landscape.free, CHAINS)
 
     def update(k, carry):
-        target = Target(theory.action, jax.tree.map(jnp.asarray, landscape.barriers))
+        target = Target(theory.action, jax.tree.map(jnp.asarray, landscape.barriers), backend=backend)
         turn = Turn(jnp.ones(1, bool), jnp.ones(CHAINS, bool), jnp.zeros(()))
         phi, state, info = move.step(jax.random.fold_in(jax.random.key(0), k), *carry, target, turn)
         return phi, move.adapt(state, phi, info, turn.tuning_rate)

@@ -6,7 +6,8 @@ import pytest
 
 import lattice_flows as lf
 import truth
-from lattice_flows.config.defaults import adapting_steps
+from lattice_flows.config.defaults import adapting_steps, resolve
+from lattice_flows.config.settings import Settings, validated
 from lattice_flows.workflow.run import Run
 from support import FORMATS, assert_agrees
 
@@ -75,3 +76,10 @@ def test_a_theory_alone_adapts_a_shipped_model_and_its_record_repeats_the_run(tm
     assert_agrees(result, truth.reference()[(8, 8), -4.0, 6.008], 0.02)
     again = lf.run(tmp_path / "first" / "config.toml", out=tmp_path / "second", progress=False)
     assert again["chi"] == result["chi"]
+
+
+def test_asking_for_zero_mode_steps_keeps_the_zero_mode_near_the_ising_limit():
+    theory = lf.Phi4((8, 8), m2=-40.0, lam=79.0)
+    assert resolve(theory, Settings(), None).flow.wells
+    flow = resolve(theory, validated(Settings, {"train": {"zero_mode_steps": 100}}), None).flow
+    assert flow.zero_mode and not flow.wells
