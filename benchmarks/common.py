@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import tomli_w
+
 from lattice_flows import Estimate, Phi4
 
 HERE = Path(__file__).parent
@@ -56,7 +58,7 @@ def run(config, *words, cache=None, out=None):
     """Time `lattice-flows run`, by default in a new folder. `config` is a preset's name, or the keys of [theory]."""
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(config, dict):
-            text = "[theory]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
+            text = tomli_w.dumps({"theory": config})
             config = Path(folder) / "theory.toml"
             config.write_text(text)
         return timed(*CLI, "run", config, *words, "--json", "--out", out or Path(folder) / "run", cache=cache)
@@ -69,7 +71,8 @@ def shipped(name):
 
 def peer(name, theory):
     """Time one of peers.py on a theory in any convention, and return its effective samples per second."""
-    links, potential = Phi4(**theory).terms
+    links, potential, _ = Phi4(**theory).terms
+    name += str(theory.get("components", ""))
     stiffness = max(links.values())
     couplings = potential[2] / stiffness, potential[4] / stiffness**2
     return float(timed(sys.executable, HERE / "peers.py", name, *couplings, *theory["shape"]).out)

@@ -1,7 +1,7 @@
 """Vectorized Metropolis, overrelaxation and clusters in C (simd.c): the best classical sampler that we know.
 
 It shares nothing with the package, so it serves as truth as well as the peer to beat. Couplings are in the (m2, lam)
-convention, and every side must be at least 2.
+convention, the further keys are those of [theory], and no link may lead from a site to itself.
 """
 
 import subprocess
@@ -17,46 +17,53 @@ FOLDER = tempfile.TemporaryDirectory()
 
 
 @cache
-def binary(links):
-    path = Path(FOLDER.name) / f"simd{links}"
-    flags = "-O3", "-march=native", "-mprefer-vector-width=512", "-Wno-psabi", "-DN=1", f"-DZ={links}"
+def binary(links, components=1):
+    path = Path(FOLDER.name) / f"simd{links}-{components}"
+    flags = "-O3", "-march=native", "-mprefer-vector-width=512", "-Wno-psabi", f"-DN={components}", f"-DZ={links}"
     subprocess.run(
         ["gcc", *flags, f"-DLANES={LANES}", Path(__file__).with_name("simd.c"), "-o", path, "-lm"], check=True
     )
     return path
 
 
-def graph(shape, m2, h):
-    """The nodes of simd.c for a periodic lattice, even sites first, so that consecutive ones do not wait."""
-    points, units = np.indices(shape).reshape(len(shape), -1).T, np.eye(len(shape), dtype=int)
-    ends = points[:, None] + np.concatenate([units, -units])
-    links, order = 2 * len(shape), np.argsort(points.sum(1) % 2, kind="stable")
+def graph(shape, m2, h=0.0, boundary="periodic", kinetic=None):
+    """The nodes of simd.c, even sites first, so that consecutive ones do not wait."""
+    points, sides = np.indices(shape).reshape(len(shape), -1).T, np.array(shape)
+    kinetic = kinetic or [{"offset": unit, "weight": 1.0} for unit in np.eye(len(shape), dtype=int)]
+    offsets, weight = np.array([link["offset"] for link in kinetic]), np.tile([link["weight"] for link in kinetic], 2)
+    ends, kinds = points[:, None] + np.concatenate([offsets, -offsets]), np.array(boundary)
+    crossings = abs(ends // sides)
+    sign = (((kinds == "periodic") * 1.0 - (kinds == "antiperiodic")) ** crossings).prod(2)
+    kept = ~((crossings > 0) & (kinds == "open")).any(2)  # a Dirichlet link stays, with φ = 0 at its far end
+    links, order = len(weight), np.argsort(points.sum(1) % 2, kind="stable")
     fields = [("next", "i4", links), ("back", "i4", links), ("J", "f4", links), ("own", "f4", 4)]
     nodes = np.zeros(len(points), fields)
     nodes["next"] = np.argsort(order)[np.ravel_multi_index(tuple(np.moveaxis(ends, 2, 0)), shape, mode="wrap")]
-    nodes["back"], nodes["J"] = np.roll(np.arange(links), links // 2), 2
+    nodes["back"], nodes["J"] = np.roll(np.arange(links), links // 2), 2 * weight * sign
     angle = 2 * np.pi * points[:, np.argmax(shape)] / max(shape)
-    nodes["own"] = np.stack(np.broadcast_arrays(m2 + links, h, np.cos(angle), np.sin(angle)), 1)
+    own = np.ravel(m2) + (weight * kept).sum(1), np.ravel(h), np.cos(angle), np.sin(angle)
+    nodes["own"] = np.stack(np.broadcast_arrays(*own), 1)
     return nodes[order]
 
 
-def series(shape, m2, lam, steps, *, h=0.0, sweeps=3, clusters=1, seed=1):
-    """(M, M², φ², S/V, F) as (observable, lane, step), and the CPU seconds they took."""
-    nodes = graph(shape, m2, h)
-    words = map(str, (len(nodes), lam, 0, steps, steps // 20 + 200, sweeps, clusters, seed))
-    done = subprocess.run([binary(2 * len(shape)), *words], input=nodes.tobytes(), capture_output=True, check=True)
+def series(shape, m2, lam, steps, *, components=1, c6=0.0, sweeps=3, clusters=1, seed=1, **more):
+    """(M's first component, M·M, φ², S/V, F) as (observable, lane, step), and the CPU seconds they took."""
+    nodes = graph(shape, m2, **more)
+    words = map(str, (len(nodes), lam, c6, steps, steps // 20 + 200, sweeps, clusters, seed))
+    program = binary(nodes["J"].shape[1], components)
+    done = subprocess.run([program, *words], input=nodes.tobytes(), capture_output=True, check=True)
     return np.frombuffer(done.stdout).reshape(-1, 5, LANES).transpose(1, 2, 0), float(done.stderr)
 
 
-def observables(shape, m2, lam, steps, *, h=0.0, seed=1):
-    """Return {name: (mean, error)}, by a jackknife over 64 blocks. Both signs of every field are summed exactly.
+def observables(shape, m2, lam, steps, *, h=0.0, seed=1, **more):
+    """Return {name: (mean, error)}, by a jackknife over 64 blocks. In a uniform h, both signs are summed exactly.
 
-    The run is as long as 16 chains of so many steps.
+    The run is as long as 16 chains of so many steps. F and xi are those of a periodic lattice's first longest axis.
     """
     volume, blocks, steps = np.prod(shape), 64 // LANES, steps * 16 // LANES
-    m, _, phi2, action, f = series(shape, m2, lam, steps - steps % blocks, h=h, sweeps=6, seed=seed)[0]
-    signed = m * np.tanh(h * volume * m)
-    columns = signed, abs(m), m**2, m**4, phi2, action + h * (m - signed), f
+    m, square, phi2, action, f = series(shape, m2, lam, steps - steps % blocks, h=h, sweeps=6, seed=seed, **more)[0]
+    signed, shift = (m, 0) if np.ndim(h) else (m * np.tanh(h * volume * m), h)
+    columns = signed, square**0.5, square, square**2, phi2, action + shift * (m - signed), f
     means = np.array([column.reshape(LANES * blocks, -1).mean(1) for column in columns])
 
     def derived(signed, size, square, fourth, phi2, action, f):

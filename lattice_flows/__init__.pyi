@@ -4,6 +4,7 @@ from .analysis.estimate import Estimate as Estimate
 from .analysis.export import export as export
 from .analysis.fields import measure as measure
 from .analysis.observables import estimate as estimate
+from .analysis.profiles import profiles as profiles
 from .analysis.report import report as report
 from .analysis.result import Analysis as Analysis
 from .analysis.reweighting import reweight as reweight

@@ -41,6 +41,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 DeviceOption = Annotated[Device, typer.Option(case_sensitive=False, help="With gpu, stop if there is none.")]
 Cores = Annotated[int | None, typer.Option(min=1, help="CPU devices; one for each usable core by default.")]
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Save and stop after so many seconds, with status 75.")]
+ActionOption = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Your own action. This runs the file.")]
+ObservableOption = Annotated[
+    list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A further observable; repeat it for several.")
+]
+
+
+def _own_code(action: str | None, observables: list[str] | None, start: Callable[[], int]) -> Any:
+    from lattice_flows.config.own_code import OwnCode
+
+    if action or observables:
+        start()  # or the user's file could start JAX, with one core
+    return OwnCode.of_options(action, observables or ())
 
 
 def _stage(stage: Any) -> Callable[..., None]:
@@ -49,6 +61,8 @@ def _stage(stage: Any) -> Callable[..., None]:
         out: OutFolder,
         overrides: Overrides = None,
         as_json: Json = False,
+        action: ActionOption = None,
+        observable: ObservableOption = None,
         device: DeviceOption = Device.auto,
         cores: Cores = None,
         time_limit: TimeLimit = None,
@@ -65,12 +79,13 @@ def _stage(stage: Any) -> Callable[..., None]:
         if together:  # the library that joins CPU processes writes to stdout, which is for results alone
             sys.stdout = os.fdopen(os.dup(1), "w")
             os.dup2(2, 1)
-        start = partial(start_jax, device, cores, partial(ranks.join, place) if together else lambda: None)
+        start = cache(partial(start_jax, device, cores, partial(ranks.join, place) if together else lambda: None))
 
         def work() -> Any:
             from lattice_flows.workflow.run import Run
 
-            return Run(config, overrides or (), out, stage).execute(job, start, together=together)
+            own = _own_code(action, observable, start)
+            return Run(config, overrides or (), out, stage, own).execute(job, start, together=together)
 
         _show(signals.supervised(work, job, ranks), as_json)
 
@@ -119,6 +134,8 @@ def scan(
     out: OutFolder,
     overrides: Overrides = None,
     as_json: Json = False,
+    action: ActionOption = None,
+    observable: ObservableOption = None,
     device: DeviceOption = Device.auto,
     cores: Cores = None,
     time_limit: TimeLimit = None,
@@ -134,8 +151,8 @@ def scan(
     def work() -> Any:
         from lattice_flows.workflow.scan import Grid
 
-        grid = Grid(config, overrides or (), out, task, tasks)
-        return grid.execute(job, cache(partial(start_jax, device, cores)))
+        start = cache(partial(start_jax, device, cores))
+        return Grid(config, overrides or (), out, task, tasks, _own_code(action, observable, start)).execute(job, start)
 
     _show(signals.supervised(work, job, Ranks()), as_json)
 

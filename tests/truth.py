@@ -4,7 +4,8 @@ phi4.csv has one-sigma errors, in the (m2, lam) convention. Its `exact` rows com
 nodes, and its `monte_carlo` rows from Metropolis sweeps and Wolff clusters in C, with a 100-block jackknife.
 barriers.json has means and errors from benchmarks/simd.c, with a jackknife over 64 blocks. So has
 presets.json, but for its hopping theories: those are by Tan, Aarts, Habibi, Lucini and Wang (arXiv:2607.08505), as the
-README of their data set gives them (CC BY 4.0).
+README of their data set gives them (CC BY 4.0). wider.json is from simd.c too, but for log_z, and for phi2 and
+chi of its free and 3×6 theories: those are from a Gaussian integral or a transfer matrix.
 """
 
 import csv
@@ -30,6 +31,12 @@ def of_preset(name, theory):
     listed = json.loads(Path(__file__).with_name("presets.json").read_text()).get(name, {})
     known = reference().get((tuple(theory["shape"]), theory.get("m2"), theory["lam"]), {})
     return known | {observable: tuple(value) for observable, value in listed.items()}
+
+
+def wider():
+    """Return {name: (keys of the theory, {observable: (value, error)})}."""
+    cases = json.loads(Path(__file__).with_name("wider.json").read_text())
+    return {name: (case["theory"], {k: tuple(v) for k, v in case["values"].items()}) for name, case in cases.items()}
 
 
 def propagator(shape, m2):
@@ -76,3 +83,35 @@ def pull(estimate, truth):
     """Return by how many sigma an estimate misses a value, or a (value, error) pair."""
     value, error = truth if isinstance(truth, tuple) else (truth, 0.0)
     return (estimate.mean - value) / math.hypot(estimate.error, error)
+
+
+def quadratic_form(shape, m2, boundary, kinetic=None):
+    """The matrix A of S = φ A φ for one component, built link by link."""
+    index = np.arange(math.prod(shape)).reshape(shape)
+    matrix = np.diag(np.broadcast_to(m2, shape).ravel().astype(float))
+    links = [(link["offset"], link["weight"]) for link in kinetic or ()] or [
+        (u, 1) for u in np.eye(len(shape), dtype=int)
+    ]
+
+    def field_at(point):
+        """As a linear function of the sites, or None beyond an open end."""
+        row = np.zeros(index.size)
+        row[index[*np.mod(point, shape)]] = 1
+        for x, side, kind in zip(point, shape, boundary, strict=True):
+            if not 0 <= x < side:
+                if kind == "open":
+                    return None
+                row *= {"periodic": 1, "antiperiodic": (-1) ** int(abs(x // side)), "dirichlet": 0}[kind]
+        return row
+
+    for offset, weight in links:
+        starts = {tuple(x) for x in np.ndindex(*shape)}
+        for x in np.ndindex(*shape):  # and the links that come in from beyond a Dirichlet end
+            start = np.subtract(x, offset)
+            if field_at(start) is not None and not field_at(start).any():
+                starts.add(tuple(start))
+        for x in starts:
+            here, there = field_at(np.array(x)), field_at(np.add(x, offset))
+            if here is not None and there is not None:
+                matrix += weight * np.outer(there - here, there - here)
+    return matrix

@@ -1,20 +1,20 @@
 """Two-point functions, from the sums that every chain keeps while it samples."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from lattice_flows.analysis.curves import MIN_CHAINS, TOO_FEW_CHAINS, Curve, in_blocks, jackknife
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.layout import OBSERVABLES, SUMS
-from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.storage.layout import OBSERVABLES, SNAPSHOTS, SUMS
 from lattice_flows.theory.observables import Columns
+from lattice_flows.theory.snapshots import LONGITUDINAL_MEAN, LONGITUDINAL_POWER
+from lattice_flows.theory.space import Space
 
-_MIN_CHAINS = 8  # for a jackknife over them
-_MAX_BLOCKS = 64  # of chains; each costs a Fourier transform, and more would hardly improve the error
 _TWO_PEAKS = 0.62  # a Binder cumulant above that of any critical point, which is at most 0.611
 
 
@@ -28,22 +28,19 @@ class _Totals(NamedTuple):
     magnetization: np.ndarray  # 0 where the action is even
 
 
-class Curve(NamedTuple):
-    """Means and their one-sigma errors. Both are NaN where there is no estimate."""
-
-    mean: np.ndarray
-    error: np.ndarray
-
-
 @dataclass(frozen=True)
 class Correlators:
     """G(x) = ⟨φ(0) φ(x)⟩, less ⟨M⟩² where the action is not even, and what follows from it.
 
     `position` is G(x) and `momentum` is Σ_x G(x) exp(i p·x), both in the lattice's shape and in FFT order.
-    `zero_momentum` is C(t), the sum of G over a slice at distance t along the longest axes, and `effective_mass` is
+    `zero_momentum` is C(t), the sum of G over a slice at distance t along the time axes, and `effective_mass` is
     arcosh[(C(t−1) + C(t+1))/2C(t)], for t = 0 … L − 1. If those two cannot be estimated, `reason` says why.
     `tunnelling` marks a broken phase, where the effective mass tends to the tunnelling gap between the two vacua, and
     not to the mass of the particle.
+
+    Along an antiperiodic axis, entry k of `momentum` is at (2k + 1) π/L, and a slice is projected on π/L. With several
+    components, G is ⟨φ(0)·φ(x)⟩. `longitudinal` is then of the component along the external field, or without one
+    along each configuration's M, and `transverse` is of one of the others.
     """
 
     position: Curve
@@ -52,9 +49,17 @@ class Correlators:
     effective_mass: Curve
     reason: str | None = None
     tunnelling: bool = False
+    longitudinal: Correlators | None = None
+    transverse: Correlators | None = None
+
+    @property
+    def parts(self) -> dict[str, Correlators]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Correlators)}
 
     def curves(self) -> dict[str, Curve]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Curve)}
+        """Return all by their paths, such as "transverse/momentum"."""
+        own = {name: value for name, value in vars(self).items() if isinstance(value, Curve)}
+        return own | {f"{part}/{name}": c for part, of in self.parts.items() for name, c in of.curves().items()}
 
 
 def correlators(ensemble: Source) -> Correlators:
@@ -63,48 +68,91 @@ def correlators(ensemble: Source) -> Correlators:
 
 
 def from_sums(ensemble: Ensemble) -> Correlators:
-    shape, side, symmetry = ensemble.shape, max(ensemble.shape), ensemble.definitions.symmetry
-    whole, line = (Curve(np.full(size, np.nan), np.full(size, np.nan)) for size in (shape, (side,)))
-    if symmetry.why_no_correlators:
-        return Correlators(whole, whole, line, line, symmetry.why_no_correlators)
-    if ensemble.chains < _MIN_CHAINS:
-        reason = f"their errors need {_MIN_CHAINS} chains; raise sample.chains, or merge runs"
+    space, symmetry = ensemble.theory.space, ensemble.definitions.symmetry
+    whole, line = Curve.unknown(space.shape), Curve.unknown((max(space.shape),))
+    if reason := symmetry.why_no_correlators or (TOO_FEW_CHAINS if ensemble.chains < MIN_CHAINS else None):
         return Correlators(whole, whole, line, line, reason)
+
+    blocks = _blocks(ensemble)
+    visits = list(_rare_visits(ensemble, _Totals(*(sums.sum(0) for sums in blocks))))
+
+    def of(blocks: _Totals) -> Correlators:
+        found = _correlators(space, blocks, visits)
+        if symmetry.why_no_length:
+            return replace(found, zero_momentum=line, effective_mass=line, reason=symmetry.why_no_length)
+        return found
+
+    found = of(blocks)
+    if f"{SNAPSHOTS}/{LONGITUDINAL_POWER}" in ensemble.shapes:
+        along, mean = (in_blocks(ensemble.read(f"{SNAPSHOTS}/{n}")) for n in (LONGITUDINAL_POWER, LONGITUDINAL_MEAN))
+        across = (blocks.mode_power - along) / (space.components - 1)
+        longitudinal = of(_of_modes(space, along, blocks.mode_count, mean))
+        return replace(
+            found, longitudinal=longitudinal, transverse=of(_of_modes(space, across, blocks.mode_count, 0 * mean))
+        )
+    return replace(found, tunnelling=not (space.is_vector or space.twisted_axes or found.reason) and _tunnels(ensemble))
+
+
+class _Visit(NamedTuple):
+    """How the means of one draw would change if a rare sector's share were off by as much as it may be."""
+
+    slice_power: np.ndarray
+    magnetization: float
+
+
+def _correlators(space: Space, blocks: _Totals, visits: list[_Visit]) -> Correlators:
+    time, side, phases = space.time_axes[0], max(space.shape), np.exp(1j * space.twist())
 
     def slice_power(sums: _Totals) -> np.ndarray:
         power = sums.slice_power / sums.draws
-        power[0] -= ensemble.volume * (sums.magnetization / sums.draws) ** 2
+        power[0] -= space.volume * (sums.magnetization / sums.draws) ** 2
         return power
 
     def position(sums: _Totals) -> np.ndarray:
         power = sums.mode_power / sums.mode_count
+        if space.twisted_axes:
+            return (np.fft.ifftn(power) * phases).real
         power.flat[0] = slice_power(sums)[0]  # measured on every draw, as ⟨M⟩ is, so that the difference is precise
-        return np.fft.irfftn(power, shape, range(len(shape)))
+        return np.fft.irfftn(power, space.shape, range(len(space.shape)))
 
     def momentum(sums: _Totals) -> np.ndarray:
-        return np.fft.fftn(position(sums)).real
+        return np.fft.fftn(position(sums) / phases).real
 
     def zero_momentum(sums: _Totals) -> np.ndarray:
-        return np.fft.irfft(slice_power(sums), side)
+        power = slice_power(sums)[_measured_mode(space, time, np.arange(side))]
+        return (np.fft.ifft(power) * np.exp(1j * space.twist([time]).ravel())).real
 
     def effective_mass(sums: _Totals) -> np.ndarray:
-        c = zero_momentum(sums)
-        return np.arccosh(np.where(c > 0, (np.roll(c, 1) + np.roll(c, -1)) / (2 * c), np.nan))
+        c, beyond = zero_momentum(sums), -1 if time in space.twisted_axes else 1
+        wider = np.r_[beyond * c[-1], c, beyond * c[0]]
+        return np.arccosh(np.where(c > 0, (wider[2:] + wider[:-2]) / (2 * c), np.nan))
 
-    blocks = _blocks(ensemble)
-    totals = _Totals(*(sums.sum(0) for sums in blocks))
-    shifted = list(_with_rare_visits(ensemble, totals))
-    with np.errstate(all="ignore"):
-        g, g_of_p, c, mass = (
-            _jackknife(function, totals, blocks, shifted)
-            for function in (position, momentum, zero_momentum, effective_mass)
-        )
-    if symmetry.why_no_length:
-        return Correlators(g, g_of_p, line, line, symmetry.why_no_length)
+    def curve(function: Callable[[_Totals], np.ndarray]) -> Curve:
+        with np.errstate(all="ignore"):
+            return jackknife(lambda sums: function(_Totals(*sums)), blocks, shifted)
+
+    shifted = [_shifted(space, _Totals(*(sums.sum(0) for sums in blocks)), visit) for visit in visits]
+    g, g_of_p, c, mass = map(curve, (position, momentum, zero_momentum, effective_mass))
     # Once C(t) drowns in noise, or the mass is hardly told from zero, its error is far from Gaussian. So even a value
     # 4σ off must leave C(t) and the mass positive.
     clear = (c.mean > 5 * c.error) & (mass.mean > 4 * mass.error)
-    return Correlators(g, g_of_p, c, Curve(*np.where(clear, mass, np.nan)), tunnelling=_tunnels(ensemble))
+    return Correlators(g, g_of_p, c, Curve(*np.where(clear, mass, np.nan)))
+
+
+def _measured_mode(space: Space, axis: int, modes: np.ndarray) -> np.ndarray:
+    """Return that one of each mode and its opposite for which the slices' power is measured."""
+    return np.minimum(modes, space.shape[axis] - modes - (axis in space.twisted_axes))
+
+
+def _along(axis: int, modes: np.ndarray, dimensions: int) -> tuple[np.ndarray | int, ...]:
+    return tuple(modes if other == axis else 0 for other in range(dimensions))
+
+
+def _of_modes(space: Space, power: np.ndarray, count: np.ndarray, magnetization: np.ndarray) -> _Totals:
+    """Return blocks whose slices are measured only when their modes are."""
+    modes = np.arange(max(space.shape) // 2 + 1)
+    slices = np.mean([power[:, *_along(axis, modes, len(space.shape))] for axis in space.time_axes], 0)
+    return _Totals(slices, power, count, count, magnetization)
 
 
 def _blocks(ensemble: Ensemble) -> _Totals:
@@ -113,8 +161,7 @@ def _blocks(ensemble: Ensemble) -> _Totals:
         for measured in _moments(ensemble):
             magnetization += np.nansum(_mean_magnetization(ensemble, measured), 1)
     sums = (ensemble.read(f"{SUMS}/{name}") for name in ("slice_power", "mode_power", "mode_count"))
-    first_chains = np.linspace(0, ensemble.chains, min(ensemble.chains, _MAX_BLOCKS), endpoint=False).astype(int)
-    return _Totals(*(np.add.reduceat(values, first_chains) for values in (*sums, ensemble.lengths, magnetization)))
+    return _Totals(*map(in_blocks, (*sums, ensemble.lengths, magnetization)))
 
 
 def _moments(ensemble: Ensemble) -> Iterator[Columns]:
@@ -129,26 +176,28 @@ def _mean_magnetization(ensemble: Ensemble, measured: Columns) -> np.ndarray:
     return ensemble.definitions.signs_averaged(measured)["magnetization"]
 
 
-def _with_rare_visits(ensemble: Ensemble, totals: _Totals) -> Iterator[_Totals]:
-    """Yield the sums as they would be if each rare sector's share were off by as much as it may be."""
+def _rare_visits(ensemble: Ensemble, totals: _Totals) -> Iterator[_Visit]:
     for kind, sector in sectors_of_run(ensemble).items():
-        if kind not in ensemble.audit.excursions:
-            continue
-        doubt, rare_power = sector.error(1.0, ensemble.draws), ensemble.audit.excursions[kind].slice_power.mean(0)
-        change = doubt * (rare_power - totals.slice_power / ensemble.draws)
-        modes = totals.mode_power.copy()
-        for axis in longest_axes(ensemble.shape):  # the slices' momenta are those along these axes
-            steps = np.arange(modes.shape[axis])
-            along = tuple(steps if other == axis else 0 for other in range(modes.ndim))
-            modes[along] += totals.mode_count * change[np.minimum(steps, ensemble.shape[axis] - steps)]
-        rare_m = 0.0
-        if not ensemble.definitions.symmetry.even:
-            rare_m = np.average(_mean_magnetization(ensemble, sector.columns), weights=sector.share)
-        yield totals._replace(
-            slice_power=totals.slice_power + ensemble.draws * change,
-            mode_power=modes,
-            magnetization=totals.magnetization + doubt * (ensemble.draws * rare_m - totals.magnetization),
+        if kind in ensemble.audit.excursions:
+            doubt, rare_m = sector.error(1.0, ensemble.draws), 0.0
+            if not ensemble.definitions.symmetry.even:
+                rare_m = np.average(_mean_magnetization(ensemble, sector.columns), weights=sector.share)
+            change = ensemble.audit.excursions[kind].slice_power.mean(0) - totals.slice_power / totals.draws
+            yield _Visit(doubt * change, doubt * (rare_m - float(totals.magnetization / totals.draws)))
+
+
+def _shifted(space: Space, totals: _Totals, visit: _Visit) -> _Totals:
+    modes = totals.mode_power.copy()
+    for axis in space.time_axes:  # the slices' momenta are those along these axes
+        steps = np.arange(modes.shape[axis])
+        modes[_along(axis, steps, modes.ndim)] += (
+            totals.mode_count * visit.slice_power[_measured_mode(space, axis, steps)]
         )
+    return totals._replace(
+        slice_power=totals.slice_power + totals.draws * visit.slice_power,
+        mode_power=modes,
+        magnetization=totals.magnetization + totals.draws * visit.magnetization,
+    )
 
 
 def _tunnels(ensemble: Ensemble) -> bool:
@@ -161,16 +210,3 @@ def _tunnels(ensemble: Ensemble) -> bool:
     has_two_peaks = any(1 - m4 / (3 * m2**2) > _TWO_PEAKS for m2, m4 in moments)
     variance_between_peaks = np.nanmean(abs(m)) ** 2 - np.nanmean(_mean_magnetization(ensemble, measured)) ** 2
     return bool(has_two_peaks and variance_between_peaks > np.nanvar(abs(m)))
-
-
-def _jackknife(
-    function: Callable[[_Totals], np.ndarray], totals: _Totals, blocks: _Totals, shifted: list[_Totals]
-) -> Curve:
-    """Leave out each block in turn. No error is smaller than what the `shifted` sums make of it."""
-    mean, count = function(totals), len(blocks.draws)
-    without_one = (
-        _Totals(*(total - of_blocks[n] for total, of_blocks in zip(totals, blocks, strict=True))) for n in range(count)
-    )
-    variance = sum((function(sums) - mean) ** 2 for sums in without_one) * (count - 1) / count
-    unseen = sum((function(sums) - mean) ** 2 for sums in shifted)
-    return Curve(mean, np.asarray(np.maximum(variance, unseen)) ** 0.5)

@@ -48,9 +48,10 @@ def _in_order(ensemble: Ensemble, path: str) -> Iterator[tuple[int, int, np.ndar
 def _csv(ensemble: Ensemble, stream: IO[bytes]) -> None:
     """One row for each draw. The couplings are columns too, so a table always says what it is of."""
     paths = _paths(ensemble, OBSERVABLES, DIAGNOSTICS)
-    couplings = {name: value for name, value in ensemble.attrs.theory.items() if isinstance(value, float)}
+    couplings = {name: repr(value) for name, value in ensemble.attrs.theory.items() if isinstance(value, float)}
+    couplings |= {name: json.dumps(text) for name, text in ensemble.theory.labels.items()}
     stream.write((",".join(["chain", "draw", *paths, *couplings]) + "\n").encode())
-    ending = "".join(f",{value!r}" for value in couplings.values()) + "\n"
+    ending = "".join(f",{value}" for value in couplings.values()) + "\n"
     for pieces in zip(*(_in_order(ensemble, path) for path in paths.values()), strict=True):
         chain, first, _ = pieces[0]
         for part in slabs((1, min(len(pieces[0][2]), max(ensemble.lengths[chain] - first, 0))), size=2**14):
@@ -83,7 +84,8 @@ def _pyerrors(ensemble: Ensemble, stream: IO[bytes]) -> None:
     attrs = ensemble.attrs
     identity = json.dumps([attrs.theory, attrs.seeds, attrs.algorithm, attrs.model])
     name = "phi4_" + hashlib.sha256(identity.encode()).hexdigest()[:8]
-    columns = ensemble.definitions.drawwise({"magnetization": ensemble.observables["magnetization"]})
+    of_m = [name for name in ("magnetization", "magnetization2") if name in ensemble.observables]
+    columns = ensemble.definitions.drawwise({name: ensemble.observables[name] for name in of_m})
     powers = {name: values for name, values in columns.items() if values.dtype != bool}
     head = {"program": "lattice_flows", "version": "1.1", "description": ensemble.attrs.action}
     stream.write(json.dumps(head).removesuffix("}").encode() + b', "obsdata": [')

@@ -10,10 +10,11 @@ from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
 from lattice_flows.analysis.table import Table, bin_size
-from lattice_flows.sampling.results import SITE, SLAB
+from lattice_flows.sampling.results import SITE, SLAB, WINDING
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import slabs
 from lattice_flows.theory.observables import Columns
+from lattice_flows.theory.space import wound
 
 _LIKENESSES = 32  # fields that stand in for each rare sector
 
@@ -60,7 +61,7 @@ def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
     rng, side = np.random.default_rng(0), max(ensemble.shape)
     stored = ensemble.fields(np.s_[:, 0]).astype(float)
     stored = rng.choice(stored[ensemble.are_kept(stored)], _LIKENESSES)
-    level = stored.reshape(_LIKENESSES, -1).mean(1)
+    level = stored.reshape(_LIKENESSES, ensemble.volume, -1)[..., 0].mean(1)
     for kind, sector in sectors_of_run(ensemble).items():
         total = sector.share.sum()
         picked = rng.choice(sector.share.size, _LIKENESSES, p=sector.share[0] / total)
@@ -71,7 +72,9 @@ def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:
             elif kind == SLAB:
                 width = np.clip(round(side * abs(1 - abs(goal / m)) / 2), 1, side // 2)
                 np.moveaxis(field, np.argmax(field.shape), 0)[(rng.integers(side) + np.arange(width)) % side] *= -1
+            elif kind == WINDING:
+                field[...] = wound(field, int(np.argmax(ensemble.shape)), turns=rng.choice([-1, 1]))
             else:  # the whole field lies elsewhere
-                field += goal - m
+                field.reshape(ensemble.volume, -1)[:, 0] += goal - m
         stay = np.maximum(sector.stay[:, picked] / ensemble.attrs.thin, 1)
         yield fields, Sector({}, np.full((1, _LIKENESSES), total / _LIKENESSES), stay)

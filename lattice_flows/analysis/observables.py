@@ -55,7 +55,7 @@ def standard_results(table: Table, definitions: Observables) -> dict[str, Result
 
 
 def _derived_result(table: Table, entry: Derived, definitions: Observables) -> Result:
-    if reason := entry.why_none(definitions.symmetry):
+    if reason := entry.why_none(definitions):
         return Result(Estimate.unknown(reason))
     try:
         result = table.analyze(lambda means: _WithDerived(means, definitions)[entry.name])
@@ -113,7 +113,7 @@ class _WithDerived(Mapping[str, float]):
 
     def __getitem__(self, name: str) -> float:
         if entry := self._derived.get(name):
-            return math.nan if entry.why_none(self._definitions.symmetry) else entry.of_means(self, self._definitions)
+            return math.nan if entry.why_none(self._definitions) else entry.of_means(self, self._definitions)
         if name in self._definitions.names and name not in self._means:
             raise _NotMeasured(f"these draws have no {name}")
         if name not in self._means:

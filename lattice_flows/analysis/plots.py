@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from lattice_flows.analysis.correlators import Curve, correlators
+from lattice_flows.analysis.correlators import correlators
 from lattice_flows.analysis.observables import chain_table
+from lattice_flows.analysis.profiles import profiles
 from lattice_flows.analysis.source import Source
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import (
@@ -105,27 +106,46 @@ def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _half_curve(ax: Axes, curve: Curve, reason: str | None) -> Axes:
-    if reason:
-        raise ValueError(f"there are no correlators: {reason}")
-    half = len(curve.mean) // 2 + 1
-    ax.errorbar(np.arange(half), curve.mean[:half], curve.error[:half], fmt="o", markersize=3, capsize=2)
+def _half_curves(ax: Axes, ensemble: Source, name: str) -> Axes:
+    """Draw a curve along time, or its longitudinal and transverse parts."""
+    found = correlators(ensemble)
+    if found.reason:
+        raise ValueError(f"there are no correlators: {found.reason}")
+    for (label, part), marker in zip((found.parts or {"": found}).items(), "os", strict=False):
+        mean, error = (values[: len(values) // 2 + 1] for values in getattr(part, name))
+        ax.errorbar(np.arange(len(mean)), mean, error, fmt=marker, markersize=3, capsize=2, label=label)
+    if found.parts:
+        ax.legend()
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     return ax
 
 
 def correlator(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The zero-momentum correlator."""
-    found = correlators(ensemble)
     ax = axes(ax, title="Zero-momentum correlator", xlabel="t", ylabel="C(t)", yscale="log")
-    return _half_curve(ax, found.zero_momentum, found.reason)
+    return _half_curves(ax, ensemble, "zero_momentum")
 
 
 def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The effective mass, wherever it can be estimated."""
-    found = correlators(ensemble)
-    title = "Effective mass: the tunnelling gap" if found.tunnelling else "Effective mass"
-    return _half_curve(axes(ax, title=title, xlabel="t", ylabel="m(t)"), found.effective_mass, found.reason)
+    title = "Effective mass: the tunnelling gap" if correlators(ensemble).tunnelling else "Effective mass"
+    return _half_curves(axes(ax, title=title, xlabel="t", ylabel="m(t)"), ensemble, "effective_mass")
+
+
+def profile(ensemble: Source, ax: Axes | None = None, *, name: str = "phi2") -> Axes:
+    """⟨φ²⟩ on each site, or with `name` "phi" the field's mean; above two dimensions, in the middle plane."""
+    found = profiles(ensemble)
+    if found.reason:
+        raise ValueError(f"there are no profiles: {found.reason}")
+    curve, label = found.curves()[name], {"phi": "⟨φ⟩", "phi2": "⟨φ²⟩"}[name]
+    ax = axes(ax, title=f"Profile of {label}")
+    if curve.mean.ndim == 1:
+        ax.errorbar(np.arange(len(curve.mean)), *curve, fmt="o", markersize=3, capsize=2)
+        return axes(ax, xlabel="x", ylabel=label)
+    plane = curve.mean[:, :, *(side // 2 for side in curve.mean.shape[2:])]
+    ax.figure.colorbar(ax.imshow(plane, origin="lower"), ax=ax, label=label)
+    ax.locator_params(integer=True)
+    return ax
 
 
 def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:
@@ -138,8 +158,9 @@ def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:
 
 
 def field(ensemble: Source, ax: Axes | None = None, *, chain: int = 0, index: int = 0) -> Axes:
-    """One stored field; above two dimensions, its first plane."""
-    phi = load_ensemble(ensemble).fields(np.s_[chain, index])
+    """One stored field's first component; above two dimensions, its first plane."""
+    ensemble = load_ensemble(ensemble)
+    phi = ensemble.fields(np.s_[chain, index]).reshape(*ensemble.shape, -1)[..., 0]
     ax = axes(ax, title=f"A field of chain {chain}")
     if phi.ndim == 1:
         ax.plot(phi, ".-")

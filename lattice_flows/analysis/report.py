@@ -50,14 +50,16 @@ def report(ensemble: Source, path: str | Path) -> None:
             plots.weights: analysis.diagnostics.ess > 0,
             plots.correlator: not analysis.correlators.reason,
             plots.effective_mass: not analysis.correlators.reason,
+            plots.profile: not analysis.profiles.reason,
+            partial(plots.profile, name="phi"): not (analysis.profiles.reason or ensemble.attrs.symmetric),
             plots.zero_mode_map: f"{ZERO_MODE_MAP}/f" in held,
         }
         drawn |= {partial(plots.field, chain=chain): chain < with_fields for chain in range(3)}
         images = "".join(_image(partial(plot, ensemble)) for plot, possible in drawn.items() if possible)
-        facts = [
-            [key, json.dumps(without_folders(ensemble.attrs[key]), ensure_ascii=False)]
-            for key in ("config", "versions", "devices")
-        ]
+        config = ensemble.attrs.config | {"theory": ensemble.theory.formula}  # which is short, even with site values
+        provenance = {"config": without_folders(config), "versions": ensemble.attrs.versions}
+        provenance |= {"devices": ensemble.attrs.devices}
+        facts = [[key, json.dumps(value, ensure_ascii=False)] for key, value in provenance.items()]
         title = escape(f"lattice_flows report: {shape_text(ensemble.shape)}")
         page = (
             f'{_GENERATOR}<meta name="viewport" content="width=device-width"><title>{title}</title>'

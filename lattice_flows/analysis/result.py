@@ -12,6 +12,7 @@ from lattice_flows.analysis.correlators import Correlators
 from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
+from lattice_flows.analysis.profiles import Profiles
 from lattice_flows.analysis.table import unknown_observable
 from lattice_flows.theory.lattice import shape_text
 
@@ -49,6 +50,7 @@ class Analysis(Mapping[str, Estimate]):
     autocorrelation: dict[str, np.ndarray]
     lag_draws: int
     correlators: Correlators
+    profiles: Profiles
 
     def __getitem__(self, name: str) -> Estimate:
         if name not in self.observables:
@@ -72,9 +74,7 @@ class Analysis(Mapping[str, Estimate]):
     def to_dict(self) -> dict[str, Any]:
         """Return what `analyze --json` prints."""
         parts = {name: getattr(self, name) for name in ("theory", "action", "observables", "importance", "diagnostics")}
-        curves = {name: getattr(self.correlators, name)._asdict() for name in ("zero_momentum", "effective_mass")}
-        notes = {"reason": self.correlators.reason, "tunnelling": self.correlators.tunnelling}
-        return strict(parts | {"correlators": curves | notes})
+        return strict(parts | {"correlators": _along_time(self.correlators)})
 
     def __repr__(self) -> str:
         heading = f"{self.action}\n{self._sizes()}"
@@ -122,3 +122,9 @@ class Analysis(Mapping[str, Estimate]):
         if widened := self.diagnostics.widened:
             notes.append(f"Sectors that the run seldom or never visits set the errors of {', '.join(widened)}.")
         return [*notes, _TUNNELLING] if self.correlators.tunnelling else notes
+
+
+def _along_time(found: Correlators) -> dict[str, Any]:
+    curves = {name: getattr(found, name)._asdict() for name in ("zero_momentum", "effective_mass")}
+    parts = {name: _along_time(part) for name, part in found.parts.items()}
+    return curves | {"reason": found.reason, "tunnelling": found.tunnelling} | parts

@@ -15,7 +15,7 @@ from lattice_flows.analysis import display
 from lattice_flows.analysis.crossings import Points, crossing, locate, peak
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
 from lattice_flows.storage.atomic import atomic
-from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, formula_of
+from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, SETTINGS, formula_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ class Feature(NamedTuple):
     """Where curves cross or one peaks: the lattices, the couplings held fixed, and the place and height."""
 
     shapes: tuple[str, ...]
-    fixed: dict[str, float]
+    fixed: dict[str, Any]
     coupling: Estimate
     value: Estimate
 
@@ -40,7 +40,11 @@ class Scan:
 
     def __post_init__(self) -> None:
         """Rows may differ in their observables, and a further term of the action that a row does not name is 0."""
-        columns = {column: 0.0 if column in FURTHER_TERMS else math.nan for row in self.rows for column in row}
+        columns = {
+            column: "" if is_label(column) else 0.0 if column in FURTHER_TERMS else math.nan
+            for row in self.rows
+            for column in row
+        }
         object.__setattr__(self, "rows", [columns | row for row in self.rows])
 
     def __getitem__(self, column: str) -> np.ndarray:
@@ -49,8 +53,23 @@ class Scan:
     @property
     def couplings(self) -> list[str]:
         """The couplings that vary, those with the most values first."""
-        counts = {name: len(set(self[name])) for name in COUPLINGS if self.rows and name in self.rows[0]}
+        counts = {name: len(set(self[name])) for name in self._coupling_columns}
         return sorted((name for name in counts if counts[name] > 1), key=lambda name: -counts[name])
+
+    @property
+    def _coupling_columns(self) -> list[str]:
+        """A custom action states its own."""
+        first = self.rows[0] if self.rows else {}
+        return [
+            name
+            for name in first
+            if name in COUPLINGS or (f", {name} = " in first.get("action", "") and not is_label(name))
+        ]
+
+    @property
+    def _labels(self) -> list[str]:
+        """The columns of text that vary, such as the boundary."""
+        return [name for name in (self.rows[0] if self.rows else ()) if is_label(name) and len(set(self[name])) > 1]
 
     def crossings(self, observable: str = "binder", along: str | None = None) -> list[Feature]:
         """Return where the curves of consecutive lattice sizes cross."""
@@ -89,7 +108,7 @@ class Scan:
         if f"{observable}_error" not in self.rows[0]:
             names = [column.removesuffix("_error") for column in self.rows[0] if column.endswith("_error")]
             raise ValueError(f"the scan has no observable {observable!r}; choose from {', '.join(names)}")
-        others, groups = [name for name in self.couplings if name != along], {}  # type: ignore[var-annotated]
+        others, groups = [name for name in (*self._labels, *self.couplings) if name != along], {}  # type: ignore[var-annotated]
         for row in sorted(self.rows, key=lambda row: (row["volume"], row[along])):
             if row["trusted"] and row[f"{observable}_error"] > 0:
                 points = groups.setdefault(tuple(row[name] for name in others), {}).setdefault(row["shape"], [])
@@ -105,9 +124,10 @@ class Scan:
         return strict({"points": self.rows} | {k: [f._asdict() for f in v] for k, v in self._features().items()})
 
     def _tables(self) -> Iterator[display.Rows]:
-        shown = ("abs_magnetization", "chi_abs", "binder", "xi")
-        yield [["shape", *self.couplings, *shown, "ess", "trusted"]] + [
-            [row["shape"], *(row[name] for name in self.couplings)]
+        shown = ["abs_magnetization", "chi_abs", "binder", *["xi"] * any(math.isfinite(row["xi"]) for row in self.rows)]
+        keys = ["shape", *self._labels, *self.couplings]
+        yield [[*keys, *shown, "ess", "trusted"]] + [
+            [row[name] for name in keys]
             + [with_error(row[name], row[f"{name}_error"]) for name in shown]
             + [f"{row['ess']:.1%}" if math.isfinite(row["ess"]) else "", "yes" if row["trusted"] else "NO"]
             for row in self.rows
@@ -118,9 +138,10 @@ class Scan:
                 yield [(title, self.couplings[0], "value", ""), *cells]
 
     def __repr__(self) -> str:
-        values = [(name, row[name]) for row in self.rows for name in COUPLINGS if name in row]
-        keys = {name for name, value in values if value or name not in FURTHER_TERMS}
-        heading = [formula_of(keys)] if keys else []
+        values = [(name, row[name]) for row in self.rows for name in row if name in COUPLINGS or is_label(name)]
+        keys = {name.removesuffix("_values") for name, value in values if value or name not in FURTHER_TERMS}
+        is_ours = all(row.get("action", "S = ").startswith("S = ") for row in self.rows)
+        heading = [formula_of(keys) if is_ours else self.rows[0]["action"].partition(", ")[0]] if self.rows else []
         return "\n\n".join([*heading, *map(display.text_table, self._tables())])
 
     def _repr_html_(self) -> str:
@@ -149,7 +170,7 @@ def load_scan(source: str | Path) -> Scan:
         raise ValueError(f"{path} is not the table of a scan")
 
     def parsed(column: str, text: str) -> Any:
-        if column in ("shape", "action", "problems"):
+        if column in ("shape", "action", "problems") or is_label(column):
             return text
         if column == "trusted":
             return text.lower() == "true"
@@ -158,5 +179,11 @@ def load_scan(source: str | Path) -> Scan:
     return Scan([{column: parsed(column, text) for column, text in row.items()} for row in rows])
 
 
-def _label(shapes: tuple[str, ...], fixed: dict[str, float]) -> str:
-    return ", ".join([" and ".join(shapes), *(f"{name} = {value:g}" for name, value in fixed.items())])
+def is_label(column: str) -> bool:
+    """Whether a column holds one of `Theory.labels`."""
+    return column in SETTINGS or column.endswith("_values")
+
+
+def _label(shapes: tuple[str, ...], fixed: dict[str, Any]) -> str:
+    texts = (f"{name} = {value if isinstance(value, str) else format(value, 'g')}" for name, value in fixed.items())
+    return ", ".join([" and ".join(shapes), *(text for text in texts if not text.endswith(" = "))])

@@ -12,6 +12,7 @@ from lattice_flows.analysis.cross_checks import cross_check
 from lattice_flows.analysis.diagnostics import Diagnostics, acceptances, longest_without
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.observables import chain_table, read_slabs, standard_results, with_all_columns
+from lattice_flows.analysis.profiles import profiles_of
 from lattice_flows.analysis.reference import least_log_z_error, sectors
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
@@ -63,6 +64,7 @@ def analyze(ensemble: Source) -> Analysis:
         autocorrelation={name: result.rho for name, result in results.items() if result.rho.size},
         lag_draws=lag_draws,
         correlators=from_sums(ensemble),
+        profiles=profiles_of(ensemble),
     )
 
 

@@ -121,8 +121,10 @@ def peaks_out_of_balance(e: Evidence) -> str | None:
 def identity_fails(e: Evidence) -> str | None:
     for entry in e.ensemble.definitions.measured:
         found = e.estimates.get(entry.name)
-        if entry.exact_mean is not None and found and not _agrees(found, entry.exact_mean):
-            return f"the identity {entry.name} = {entry.exact_mean:g} fails: it is {found}; {e.to_mix_better}"
+        if entry.exact_mean is None or found is None:
+            continue
+        if not _agrees(found, exact := entry.exact_mean * e.ensemble.theory.space.components):
+            return f"the identity {entry.name} = {exact:g} fails: it is {found}; {e.to_mix_better}"
     return None
 
 

@@ -7,11 +7,15 @@ import numpy as np
 
 from lattice_flows.config.settings import FlowSettings, Settings
 from lattice_flows.theory import Theory
-from lattice_flows.theory.lattice import Shape
+from lattice_flows.theory.lattice import Shape, unit_offsets
+from lattice_flows.theory.phases import phase_positions
+from lattice_flows.theory.space import checked_boundary
 
 _FIELD_BYTES_PER_DRAW = 128  # about as much as the series take
 _LAYER_SIZES = ("architecture", "bijection", "depth", "wells", "width", "layers")
 """The keys that fix the shapes of the weights, and so must be those of a model to start from."""
+_FOR_THE_SPACE = ("final_sites", "boundary", "by_site", "phases")
+"""The keys that follow from the theory, whatever model the flow starts from."""
 _BENDING_FAMILIES = {"spline", "mixture"}  # one of these bends in several places already, so it needs no stack
 _LEARNING_RATE = 0.008
 _ZERO_MODE_STEPS = 200  # enough to split the peak in two, before the layers can settle on one
@@ -42,15 +46,18 @@ class Parent(NamedTuple):
 
     shape: Shape
     flow: FlowSettings
+    components: int
 
     @classmethod
     def of_stored(cls, config: dict[str, Any]) -> Parent:
-        return cls(tuple(config["theory"]["shape"]), Settings.of_stored(config).flow)
+        theory = config["theory"]
+        return cls(tuple(theory["shape"]), Settings.of_stored(config).flow, theory.get("components", 1))
 
 
 def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settings:
     """Fill every key that follows from the theory, and from the model to start from."""
-    flow, train, even = settings.flow, settings.train, theory.symmetry.even
+    flow, train, symmetry = settings.flow, settings.train, theory.symmetry
+    even, is_as_it_is = symmetry.even, parent is not None and train.steps == 0
     if parent is not None:
         flow = flow.filled(_inherited(theory, settings, parent, even))
     flow = flow.filled({"architecture": "multiscale", "bijection": ["rational"], "symmetric": even})
@@ -62,7 +69,11 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
         flow = flow.filled({"depth": 1})
     is_checkerboard = flow.architecture == "checkerboard"
     flow = flow.filled({"layers": 12} | (_checkerboard(theory) if is_checkerboard else _multiscale(theory, flow)))
-    _check_architecture(flow)
+    if not is_checkerboard and not is_as_it_is:
+        flow = flow.filled(_for_the_space(theory, flow, homogeneous=bool(symmetry.homogeneous)))
+    if flow.boundary:
+        flow = flow.replace(boundary=list(checked_boundary(flow.boundary, theory.shape, "flow.boundary")))
+    _check_architecture(theory, flow)
     if flow.symmetric and not even and train.steps != 0:
         raise ValueError("flow.symmetric is true, but the action is not even in the field; leave that key out")
     if train.zero_mode_steps and not flow.zero_mode:
@@ -75,7 +86,7 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     is_delicate = parent is not None or is_checkerboard or _dimensions(theory) == 4
     rate = _LEARNING_RATE / 2 if is_delicate else _LEARNING_RATE
     train = train.filled({"learning_rate": rate, "zero_mode_steps": _ZERO_MODE_STEPS if may_collapse else 0})
-    thin = 2 ** max(math.ceil(math.log2(4 * theory.volume / _FIELD_BYTES_PER_DRAW)), 0)
+    thin = 2 ** max(math.ceil(math.log2(4 * math.prod(theory.field_shape) / _FIELD_BYTES_PER_DRAW)), 0)
     return settings.replace(flow=flow, train=train, sample=settings.sample.filled({"thin": thin}))
 
 
@@ -100,30 +111,59 @@ def _multiscale(theory: Theory, flow: FlowSettings) -> dict[str, Any]:
     return sizes | {"depth": 4 if _barrier(theory) > 0.25 else 3, "zero_mode_position": "field"}
 
 
-def _check_architecture(flow: FlowSettings) -> None:
+def _for_the_space(theory: Theory, flow: FlowSettings, *, homogeneous: bool) -> dict[str, Any]:
+    """Return the keys that only some theories need. The others leave them out."""
+    terms, space = theory.terms, theory.space
+    is_uneven = bool(terms.varying) or not (terms.is_even or space.is_periodic) if terms else not homogeneous
+    keys: dict[str, Any] = {
+        "by_site": is_uneven or None,
+        "boundary": None if space.is_periodic else list(space.boundary),
+    }
+    links = {offset: weight for offset, weight in terms.links_on(space.shape).items() if weight} if terms else {}
+    if any(sum(map(abs, offset)) > 1 for offset in links):
+        keys["final_sites"] = "none"
+    elif (
+        len(set(links.values())) > 1
+        or (terms and len(links) < len(unit_offsets(space.shape)))
+        or flow.by_site
+        or flow.boundary
+        or keys["by_site"]
+        or keys["boundary"]
+    ):
+        keys["final_sites"] = "weighted"
+    phases = len(phase_positions(terms)) if terms else 1
+    return keys | {"phases": phases if phases > 1 else None}
+
+
+def _check_architecture(theory: Theory, flow: FlowSettings) -> None:
     if flow.architecture == "checkerboard":
-        for key in ("wells", "far", "width", "neighbours"):
+        for key in ("wells", "far", "width", "neighbours", *_FOR_THE_SPACE):
             value = getattr(flow, key)
             if not isinstance(value[0], int) if key in ("width", "neighbours") else value:
                 raise ValueError(f"flow.{key} is {value}, which only the multiscale architecture takes")
+    if theory.space.is_vector and (flow.wells or flow.architecture == "checkerboard"):
+        key = "flow.wells" if flow.wells else "the checkerboard architecture"
+        raise ValueError(f"theory.components is {theory.space.components}, but {key} is for a field of one")
+    if flow.final_sites in (None, "mean") and (flow.by_site or flow.boundary):
+        raise ValueError('flow.final_sites is "mean", which suits only a periodic flow; leave that key out')
     if flow.wells and flow.zero_mode and flow.zero_mode_position == "latent":
         raise ValueError("flow.wells is true, so the zero-mode bijection cannot be latent; change one of them")
 
 
 def has_deep_wells(theory: Theory) -> bool:
-    return _barrier(theory) > _DEEP_BARRIER
+    return not theory.space.is_vector and _barrier(theory) > _DEEP_BARRIER
 
 
 def _barrier(theory: Theory) -> float:
     """Return the action between a site's two wells, where its neighbours cancel; 0 if it has one, or we cannot tell."""
     if (terms := theory.terms) is None or terms.potential[4] <= 0:
         return 0.0
-    stiffness = 2 * len(theory.shape) * max(terms.links.values(), default=1.0)
+    stiffness = 2 * sum(terms.links.values()) if terms.links else 2.0
     return min(terms.potential[2] + stiffness, 0) ** 2 / (4 * terms.potential[4])
 
 
 def is_too_large_for_a_flow(theory: Theory) -> bool:
-    return theory.volume >= _HOPELESS_VOLUME[_dimensions(theory)]
+    return math.prod(theory.field_shape) >= _HOPELESS_VOLUME[_dimensions(theory)]
 
 
 def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -> dict[str, Any]:
@@ -134,13 +174,20 @@ def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -
         fix = "leave train.steps out to adapt it" if same_dimensions else "the dimensions must agree"
         shapes = f"{list(parent.shape)}, not {list(theory.shape)}"
         raise ValueError(f"train.start_from: {name} is for the lattice {shapes}; {fix}")
+    ours = theory.space.components
+    if ours != parent.components and (as_it_is or 1 in (ours, parent.components)):
+        raise ValueError(f"train.start_from: {name} is for {parent.components} components, not {ours}")
     for key in FlowSettings.model_fields if as_it_is else _LAYER_SIZES:
         given = getattr(settings.flow, key)
         if given is not None and (given or None) != (flow.get(key) or None):
             raise ValueError(
                 f"flow.{key} is {given}, but train.start_from: {name} has {flow.get(key, 'none')}; leave that key out"
             )
-    return flow if as_it_is or even else flow | {"symmetric": False}
+    if as_it_is:
+        return flow
+    return {key: value for key, value in flow.items() if key not in _FOR_THE_SPACE} | (
+        {} if even else {"symmetric": False}
+    )
 
 
 def adapting_steps(variance: float, *, volume: int, draws: int, is_new_lattice: bool) -> int:

@@ -11,6 +11,8 @@ _ELSEWHERE = {
     "theory.mu2": "musq mu_sq mu^2 mu² μ2 μ² mu02 mu_squared",
     "theory.kappa": "k κ kap hopping",
     "theory.h": "external_field magnetic_field source",
+    "theory.components": "n ncomp n_components nf flavors flavours",
+    "theory.boundary": "bc bcs boundaries boundary_conditions",
     "flow.bijection": "family",
     "train.steps": "epochs n_epochs iterations iters n_steps nsteps num_steps",
     "train.learning_rate": "lr",

@@ -6,14 +6,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lattice_flows.config.hints import nearest
+from lattice_flows.config.own_code import Function, own_theory
 from lattice_flows.config.presets import FROM_SCRATCH, presets, pretrained
-from lattice_flows.config.settings import Configuration, Settings, lower_keys, validated
+from lattice_flows.config.settings import Configuration, OwnConfiguration, Settings, is_site_file, lower_keys, validated
 from lattice_flows.storage.attributes import PATH_KEYS
-from lattice_flows.theory import Phi4
+from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
 
-ConfigSource = str | Path | Mapping[str, Any]
+ConfigSource = str | Path | Mapping[str, Any] | Theory
 
 
 def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -21,6 +24,16 @@ def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str
     values = _read(config)
     changes = dict(map(_parse_override, overrides))
     changed_couplings = [key.removeprefix("theory.") for key in changes if key.startswith("theory.")]
+    if isinstance(config, Phi4) and changed_couplings:
+        values["theory"] = {
+            **config.to_dict(),
+            **{k: v for k, v in config.values.items() if np.any(v) or k not in FURTHER_TERMS},
+        }
+    elif isinstance(config, Theory) and changed_couplings:
+        of_theory = {key: changes.pop(f"theory.{key}") for key in changed_couplings}
+        if unknown := of_theory.keys() - config.values.keys():
+            raise ValueError(f"theory.{unknown.pop()} is no coupling of {config.formula}")
+        values["theory"] = config.with_values(of_theory)
     if convention_of(changed_couplings) and isinstance(values.get("theory"), dict):  # it replaces any other
         theory = values["theory"].items()
         values["theory"] = {key: value for key, value in theory if key not in COUPLINGS or key in FURTHER_TERMS}
@@ -31,6 +44,8 @@ def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str
 
 
 def _read(config: ConfigSource) -> dict[str, Any]:
+    if isinstance(config, Theory):
+        return {"theory": config}
     if isinstance(config, Mapping):
         return lower_keys(config)
     path, name = Path(config).expanduser(), str(config).lower()
@@ -66,11 +81,17 @@ def _set_key(values: dict[str, Any], key: str, value: Any) -> None:
     values[last] = value
 
 
-def parse(values: Mapping[str, Any]) -> tuple[Phi4, Settings]:
-    """Check a configuration, and return its theory and the rest."""
-    configuration = validated(Configuration, values)
-    rest = {name: getattr(configuration, name) for name in Settings.model_fields}
-    return Phi4(**configuration.theory.to_dict()), Settings(**rest)
+def parse(values: Mapping[str, Any], action: Function | None = None) -> tuple[Theory, Settings]:
+    """Check a configuration, and return its theory and the rest. With an `action`, [theory] holds that one's keys."""
+    theory = values.get("theory")
+    if isinstance(theory, Theory):
+        return theory, Settings.of_stored(values)
+    if action is None and isinstance(theory, Mapping) and "name" in theory:
+        raise ValueError(f"theory.name is {theory['name']!r}, an action of your own; give it as --action FILE.py:NAME")
+    configuration = validated(OwnConfiguration if action else Configuration, values)
+    rest = Settings(**{name: getattr(configuration, name) for name in Settings.model_fields})
+    keys = {key: value for key, value in configuration.theory if value is not None}
+    return own_theory(action, keys) if action else Phi4(**keys), rest
 
 
 def _parse(text: str, *, is_path: bool) -> Any:
@@ -86,11 +107,20 @@ def _parse(text: str, *, is_path: bool) -> Any:
 
 def _anchor(values: dict[str, Any], folder: Path) -> None:
     """A file name counts from the configuration's folder if it exists there, or else from the current one."""
-    train = values.get("train")
+
+    def anchored(name: str | Path) -> str:
+        path = Path(name).expanduser()
+        return str((folder / path if (folder / path).exists() else path).absolute())
+
+    def with_files(value: Any) -> Any:
+        if isinstance(value, list) and any(map(is_site_file, value)):
+            return list(map(with_files, value))
+        return Path(anchored(value)) if is_site_file(value) else value
+
+    train, theory = values.get("train"), values.get("theory")
+    if isinstance(theory, dict):
+        theory.update({key: with_files(value) for key, value in theory.items() if key != "name"})
     for key in PATH_KEYS:
         if isinstance(train, dict) and isinstance(name := train.get(key), str | Path):
-            path = Path(name).expanduser()
-            if key == "start_from" and isinstance(name, str) and name.lower() in (*pretrained(), FROM_SCRATCH):
-                train[key] = name.lower()
-            else:
-                train[key] = str((folder / path if (folder / path).exists() else path).absolute())
+            is_preset = key == "start_from" and isinstance(name, str) and name.lower() in (*pretrained(), FROM_SCRATCH)
+            train[key] = str(name).lower() if is_preset else anchored(name)

@@ -1,8 +1,10 @@
 """The keys of a configuration, and their checks. A key left as None is chosen for the lattice and the machine."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from lattice_flows.bijections.families import FAMILY_NAMES
@@ -10,7 +12,8 @@ from lattice_flows.config.hints import keys_meant, slip_for
 from lattice_flows.config.presets import FROM_SCRATCH
 from lattice_flows.sampling.algorithms import ALGORITHMS, DRAWS, Algorithm
 from lattice_flows.theory import Theory
-from lattice_flows.theory.phi4 import COUPLINGS
+from lattice_flows.theory.phi4 import BY_SITE, COUPLINGS, SETTINGS
+from lattice_flows.theory.space import BOUNDARIES
 
 MAX_DRAWS = 2 * 10**9  # they are counted in 32 bits
 
@@ -24,6 +27,20 @@ def _number(value: Any) -> Any:
         except ValueError:
             raise ValueError("give a number, with no separator but a decimal point") from None
     return value
+
+
+def is_site_file(value: Any) -> bool:
+    return isinstance(value, Path) or (isinstance(value, str) and value.lower().endswith(".npy"))
+
+
+def number_or_sites(value: Any) -> Any:
+    """The theory checks a file or an array. A flat list is one of values to scan."""
+    is_nested = isinstance(value, list) and bool(value) and all(isinstance(row, list) for row in value)
+    if is_site_file(value) or is_nested or isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, list | tuple | Mapping):
+        raise ValueError("give one value, or use `scan` to run several")
+    return float(_number(value))
 
 
 def _one_of(*names: str) -> BeforeValidator:
@@ -70,8 +87,21 @@ class Section(BaseModel):
         return self.model_dump(exclude_none=True)
 
 
-_COUPLING_FIELDS: dict[str, Any] = dict.fromkeys(COUPLINGS, (Real | None, None))
-TheorySettings = create_model("TheorySettings", __base__=Section, shape=list[Count], **_COUPLING_FIELDS)
+NumberOrSites = Annotated[Any, BeforeValidator(number_or_sites)]
+_THEORY_FIELDS: dict[str, Any] = {key: ((NumberOrSites if key in BY_SITE else Real) | None, None) for key in COUPLINGS}
+_THEORY_FIELDS |= dict.fromkeys(SETTINGS, (Any, None))  # the theory checks these
+TheorySettings = create_model("TheorySettings", __base__=Section, shape=list[Count], **_THEORY_FIELDS)
+
+
+class OwnTheorySettings(Section):
+    """Of a user's action, whose further keys are its couplings."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, NumberOrSites] = Field(init=False)
+
+    shape: list[Count]
+    name: str | None = None
+    components: Count | None = None
 
 
 class FlowSettings(Section):
@@ -87,6 +117,10 @@ class FlowSettings(Section):
     far: ByLevel[Annotated[Count, Field(ge=0, le=1024)]] | None = None
     separation: ByLevel[Size] | None = None
     layers: Annotated[Count, Field(ge=2, le=256)] | None = None
+    final_sites: Annotated[str, _one_of("mean", "weighted", "none")] | None = None
+    boundary: Annotated[list[Annotated[str, _one_of(*BOUNDARIES)]], BeforeValidator(_listed)] | None = None
+    by_site: bool | None = None
+    phases: Annotated[Count, Field(ge=1, le=8)] | None = None
 
 
 class TrainSettings(Section):
@@ -141,6 +175,10 @@ class Settings(Section):
 
 class Configuration(Settings):
     theory: TheorySettings  # type: ignore[valid-type]
+
+
+class OwnConfiguration(Settings):
+    theory: OwnTheorySettings
 
 
 SECTIONS: dict[str, type[Section]] = {

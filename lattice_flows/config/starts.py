@@ -64,7 +64,7 @@ def with_shipped_start(theory: Theory, given: Settings) -> Settings:
 def _distance(theory: Theory, shipped: Phi4) -> float:
     if not isinstance(theory, Phi4) or len(theory.shape) != len(shipped.shape) or min(theory.shape) < _LEAST_SIDE:
         return math.inf
-    if set(theory.terms.potential) - {1, 2, 4} or has_deep_wells(theory) != has_deep_wells(shipped):
+    if theory.labels or set(theory.terms.potential) - {1, 2, 4} or has_deep_wells(theory) != has_deep_wells(shipped):
         return math.inf
     ours, theirs = _Couplings.of(theory), _Couplings.of(shipped)
     in_order = abs(math.log(ours.order / theirs.order))

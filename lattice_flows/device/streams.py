@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from lattice_flows.device.mesh import AXIS
 
-Purpose = Literal["training", "sampling", "audit"]
+Purpose = Literal["training", "sampling", "audit", "phases"]
 
 
 def stream(seed: int, purpose: Purpose) -> np.ndarray:

@@ -47,4 +47,5 @@ def holds_user_code(tree: Any) -> bool:
         return False
 
     jax.tree.flatten(tree, is_leaf=note)
-    return any(str(origin).partition(".")[0] not in ("lattice_flows", "flax") for origin in origins)
+    is_ours = (str(origin).partition(".")[0] in ("lattice_flows", "flax") for origin in origins)
+    return __name__ in origins or not all(is_ours)  # whatever `wrapped` has wrapped is a user's

@@ -39,11 +39,12 @@ class PathSample(NamedTuple):
 class Flow(nnx.Module):
     """A density q on lattice fields that can be sampled and evaluated.
 
-    Subclasses work on φ/scale laid out as (site, batch). Log-densities are float64 wherever JAX has 64-bit types
-    turned on, as it has inside training and sampling.
+    Subclasses work on φ/scale laid out as (site, batch), or as (site, component, batch). Log-densities are float64
+    wherever JAX has 64-bit types turned on, as it has inside training and sampling.
     """
 
     shape: Shape
+    site_shape: Shape = ()
     plan_digest: str
     scale: Fixed
     zero_mode: ZeroMode | None
@@ -66,7 +67,7 @@ class Flow(nnx.Module):
 
     def best_backend(self, *, for_gradients: bool = False) -> Backend | None:
         """Return the back end to run it by on this device. Its first use there is a trial against plain JAX."""
-        volume = math.prod(self.shape)
+        volume = math.prod(self.shape + self.site_shape)
         if self.scale.dtype != np.float32 or not kernels_fit(volume, for_gradients=for_gradients):
             return None
         count, flows = trial_batch(volume), cache(self.using)
@@ -86,11 +87,7 @@ class Flow(nnx.Module):
 
     @partial(jax.jit, inline=True)
     def _density(self, phi: Array) -> Array:
-        phi = jnp.asarray(phi, dtype=self.scale.dtype)
-        if phi.shape[1:] != self.shape:
-            raise ValueError(f"log_prob takes fields of shape (batch, *{self.shape}), not {phi.shape}")
-        x = batch_last(phi).reshape(-1, len(phi)) / self.scale[...]
-        return self._log_prob(x) - self._log_scale()
+        return self._log_prob(self._from_field(phi)) - self._log_scale()
 
     @property
     def _kind(self) -> str:
@@ -112,17 +109,19 @@ class Flow(nnx.Module):
     def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:
         raise NotImplementedError
 
-    def _move_zero_mode(self, position: str, x: Array, *, inverse: bool = False) -> tuple[Array, Array | float]:
-        """Apply the zero-mode bijection if it sits at this position; return the fields and the log-determinant."""
-        if self.zero_mode is None or self.zero_mode.position != position:
-            return x, 0.0
-        return self.zero_mode.inverse(x) if inverse else self.zero_mode.forward(x)
+    def _from_field(self, phi: Array) -> Array:
+        phi = jnp.asarray(phi, dtype=self.scale.dtype)
+        if phi.shape[1:] != self.shape + self.site_shape:
+            raise ValueError(
+                f"log_prob takes fields of shape (batch, *{self.shape + self.site_shape}), not {phi.shape}"
+            )
+        return batch_last(phi).reshape(-1, *self.site_shape, len(phi)) / self.scale[...]
 
-    def _to_field(self, phi: Float[Array, "site batch"], log_q: Array) -> tuple[Array, Array]:
-        return batch_first(phi.reshape(*self.shape, -1)), log_q - self._log_scale()
+    def _to_field(self, phi: Array, log_q: Array) -> tuple[Array, Array]:
+        return batch_first(phi.reshape(*self.shape, *self.site_shape, -1)), log_q - self._log_scale()
 
     def _log_scale(self) -> Array:
-        return math.prod(self.shape) * jnp.log(self.scale[...].astype(float))
+        return math.prod(self.shape + self.site_shape) * jnp.log(self.scale[...].astype(float))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -167,4 +166,4 @@ def trained_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
 
 def log_prior(z: Float[Array, "site batch"]) -> Float[Array, " batch"]:
     """Return the log-density of white noise."""
-    return site_sum(log_normal(z)) - len(z) * LOG_SQRT_2PI
+    return site_sum(log_normal(z)) - math.prod(z.shape[:-1]) * LOG_SQRT_2PI

@@ -12,6 +12,7 @@ from lattice_flows.flows.halves import plan_halves
 from lattice_flows.flows.multiscale import Multiscale
 from lattice_flows.flows.plan import ByLevel, plan_tiers
 from lattice_flows.theory.gaussian import FreeField
+from lattice_flows.theory.space import Space
 
 
 def build_flow(
@@ -30,8 +31,16 @@ def build_flow(
     layers: int,
     far: ByLevel = (0,),
     wells: bool = False,
+    final_sites: str = "mean",
+    boundary: Sequence[str] = (),
+    by_site: bool = False,
+    phases: int = 1,
+    phase_starts: Sequence[FreeField] = (),
 ) -> Flow:
-    """Return an untrained flow that starts near the free field. The keywords are those of [flow], and the seed."""
+    """Return an untrained flow that starts near the free field. The keywords are those of [flow], and the seed.
+
+    With several phases, `phase_starts` are their free fields.
+    """
     families = [bijection[k % len(bijection)] for k in range(max(depth, len(bijection)))]
     if set(families) == {"affine"}:  # a site function ends in an affine map, so more of those add nothing
         families = []
@@ -44,5 +53,8 @@ def build_flow(
     if architecture == "checkerboard":
         assert isinstance(neighbours[0], int) and isinstance(width[0], int)
         return Checkerboard(free, plan_halves(free.shape, neighbours[0]), layers=layers, width=width[0], **common)
-    tiers = plan_tiers(free.shape, neighbours=neighbours, far=far, separation=separation, width=width)
-    return Multiscale(free, tiers, wells=wells, **common)
+    tiers = plan_tiers(
+        free.shape, neighbours=neighbours, far=far, separation=separation, width=width, final=final_sites
+    )
+    space = Space(free.shape, free.components, tuple(boundary))
+    return Multiscale(phase_starts or [free] * phases, space, tiers, wells=wells, by_site=by_site, **common)

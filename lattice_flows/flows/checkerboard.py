@@ -27,7 +27,7 @@ from lattice_flows.flows.halves import Halves
 from lattice_flows.flows.plan import digest
 from lattice_flows.flows.spectrum import Spectrum
 from lattice_flows.flows.variables import fixed
-from lattice_flows.flows.zero_mode import ZeroMode
+from lattice_flows.flows.zero_mode import ZeroMode, moved_at
 from lattice_flows.kernels.rows import normal
 from lattice_flows.records import by_path
 from lattice_flows.theory.gaussian import FreeField
@@ -73,17 +73,17 @@ class Checkerboard(Flow):
 
     def _sample(self, key: PRNGKeyArray, count: int) -> tuple[Float[Array, "site batch"], Float[Array, " batch"]]:
         z = normal(self.backend, key, (len(self.row_of_site), count), self.scale.dtype)
-        x, first = self._move_zero_mode("latent", z)
+        x, first = moved_at("latent", self.zero_mode, z)
         x, scaling = self.spectrum.scale(x, inverse=False)
         x, log_det = self._couple(x, inverse=False)
-        x, last = self._move_zero_mode("field", x)
+        x, last = moved_at("field", self.zero_mode, x)
         return x * self.scale[...], log_prior(z) - first - scaling - log_det - last
 
     def _log_prob(self, x: Float[Array, "site batch"]) -> Float[Array, " batch"]:
-        x, last = self._move_zero_mode("field", x, inverse=True)
+        x, last = moved_at("field", self.zero_mode, x, inverse=True)
         x, log_det = self._couple(x, inverse=True)
         x, scaling = self.spectrum.scale(x, inverse=True)
-        z, first = self._move_zero_mode("latent", x, inverse=True)
+        z, first = moved_at("latent", self.zero_mode, x, inverse=True)
         return log_prior(z) + first + scaling + log_det + last
 
     def _couple(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:

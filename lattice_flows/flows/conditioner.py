@@ -16,12 +16,14 @@ identity, and a site is Gaussian with mean `linear` · x and width `spread`. The
 features differ, at a size near 1 where t bends; their sizes were found by trial.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from lattice_flows.bijections import StackSpec
 from lattice_flows.flows.site import HeadWeights, StencilWeights
@@ -125,19 +127,33 @@ class Conditioner(nnx.Module):
 
     def stencil_weights(self) -> StencilWeights:
         """Return T, O and E of every network."""
-        spread = self.spread[...]
-        taps = self.networks["taps"][...] * self.unit[...][:, None]
-        mean = taps[:, 0] * spread[:, None] + jnp.pad(self.linear[...], self._room_for_bias)
-        taps = jnp.concatenate([mean[:, None], taps[:, 1:]], axis=1)
-        far = feed = odd = even = None
+        spread, far = self.spread[...], None
+        learnt = self._in_units(slice(None), {name: matrix[...] for name, matrix in self.networks.items()})
+        start = jnp.pad(self.linear[...], self._room_for_bias)[:, None]
+        taps, feed = self._without_feed(learnt["taps"] + jnp.pad(start, ((0, 0), (0, self.width), (0, 0))))
         if self.far is not None and self.far_start is not None:
-            near, feed, bias = jnp.split(taps, [self.linear.shape[1] - 1, self.linear.shape[1]], axis=2)
             networks, count = self.far_start.shape
             far = self.far_start[...] + _FAR_GAIN / count * self.far[...].reshape(networks, count)
-            taps, far = jnp.concatenate([near, bias], 2), jnp.pad(far, ((0, 0), (0, 1)))[:, None]
-        if self.width:
-            odd, even = self.networks["odd"][...] * spread[:, None, None], self.networks["even"][...]
-        return StencilWeights(taps, far, feed, odd, even, spread, jnp.log(spread))
+            far = jnp.pad(far, ((0, 0), (0, 1)))[:, None]
+        return StencilWeights(taps, far, feed, learnt.get("odd"), learnt.get("even"), spread, jnp.log(spread))
+
+    def changes(self, network: Array, learnt: Mapping[str, Array]) -> dict[str, Array]:
+        """Return what further learnt numbers, for these networks, add to their stencil weights."""
+        changes = self._in_units(network, learnt)
+        changes["taps"], feed = self._without_feed(changes["taps"])
+        return changes if feed is None else changes | {"feed": feed}
+
+    def _in_units(self, network: Array | slice, learnt: Mapping[str, Array]) -> dict[str, Array]:
+        spread, is_mean = self.spread[...][network, None, None], np.arange(self.width + 1)[:, None] == 0
+        units: Any = {"taps": self.unit[...][network, None] * jnp.where(is_mean, spread, 1), "odd": spread, "even": 1}
+        return {name: units[name] * numbers for name, numbers in learnt.items()}
+
+    def _without_feed(self, taps: Array) -> tuple[Array, Array | None]:
+        """Take the column f out of T."""
+        if self.far is None:
+            return taps, None
+        near, feed, bias = jnp.split(taps, [self.linear.shape[1] - 1, self.linear.shape[1]], axis=2)
+        return jnp.concatenate([near, bias], 2), feed
 
     def head_weights(self) -> HeadWeights:
         """Return A, B, C and D of every head."""

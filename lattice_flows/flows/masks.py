@@ -55,10 +55,10 @@ def final_sites(shape: Shape) -> np.ndarray:
     return np.flatnonzero((points.sum(1) % 2 == 1) & ~on_seam)
 
 
-def levels(shape: Shape) -> list[Level]:
-    """Return the levels, coarsest first. Together they add all sites but those of the final step."""
+def levels(shape: Shape, *, final_step: bool = True) -> list[Level]:
+    """Return the levels, coarsest first. Together they add all sites but those of the final step, if any."""
     taken = np.zeros(np.prod(shape), bool)
-    taken[final_sites(shape)] = True
+    taken[final_sites(shape)] = final_step
     found = []
     for number, axes in reversed(list(enumerate(_level_axes(shape)))):
         places = coordinates([len(axis) for axis in axes])

@@ -33,8 +33,7 @@ class Rounds(NamedTuple):
 
 def pack(tier: Tier) -> Rounds:
     """Cut the steps into equal pieces."""
-    steps = [np.flatnonzero(tier.step == number) for number in range(tier.step.max() + 1)]
-    groups = [[step[tier.network[step] == network] for network in np.unique(tier.network[step])] for step in steps]
+    groups = [_grouped(step, tier.network) for step in _grouped(np.arange(len(tier.step)), tier.step)]
     pieces, size = _cheapest_cut([np.array([len(group) for group in step]) for step in groups])
     pieces_of_steps = [np.concatenate([_in_rows_of(size, group) for group in step]) for step in groups]
     rounds_of_steps = [_in_rows_of(pieces, step) for step in pieces_of_steps]
@@ -45,6 +44,11 @@ def pack(tier: Tier) -> Rounds:
         tier.network[member[..., 0]],
         tuple(len(step) * pieces for step in rounds_of_steps),
     )
+
+
+def _grouped(members: np.ndarray, label: np.ndarray) -> list[np.ndarray]:
+    members = members[np.argsort(label[members], kind="stable")]
+    return np.split(members, np.flatnonzero(np.diff(label[members])) + 1)
 
 
 def _in_rows_of(length: int, entries: np.ndarray) -> np.ndarray:

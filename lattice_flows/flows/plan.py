@@ -13,6 +13,9 @@ A *geometry* is the list of offsets from a site to its stencil, and sites of one
 of a tier have one size, and share one head. A level has a tier of its own if it has settings of its own, and two if
 those differ between its early and its late sites.
 
+Where a site's neighbours do not all count alike, the final tier is "weighted": it gets a small network that sees each
+of them. Where odd sites are linked to each other there is "none", and level 0 draws them too.
+
 A file holds no plan, but only its digest. Stored models depend on all that is here and in `masks`, `stencils`,
 `colouring` and `halves`, so any other way to plan must come under a setting of its own.
 """
@@ -30,6 +33,7 @@ from lattice_flows.theory.lattice import Shape
 
 _COARSE_SITES = 32  # they are drawn one by one, and evaluated for both signs, so they must be few
 _MAX_NETWORKS = 400  # in a tier; each has weights to train
+_FINAL_WIDTH = 3
 
 
 class Tier(NamedTuple):
@@ -40,7 +44,7 @@ class Tier(NamedTuple):
     network: np.ndarray  # (site,)
     stencil: np.ndarray  # (site, neighbour), padded with ABSENT
     offsets: np.ndarray  # (network, neighbour, axis): the geometry that each network sees
-    width: int  # of its networks; 0 in the final tier, whose network has no hidden features
+    width: int  # of its networks; 0 for one that sees only a mean, and has no hidden features
     far: int  # the last so many of a stencil's neighbours
 
 
@@ -55,10 +59,16 @@ ByLevel = Sequence[int | Pair]
 
 
 def plan_tiers(
-    shape: Shape, *, neighbours: ByLevel, separation: ByLevel, width: ByLevel, far: ByLevel = (0,)
+    shape: Shape,
+    *,
+    neighbours: ByLevel,
+    separation: ByLevel,
+    width: ByLevel,
+    far: ByLevel = (0,),
+    final: str = "mean",
 ) -> list[Tier]:
     """Return the tiers in the order of drawing."""
-    all_levels, drawn = levels(shape), np.zeros(np.prod(shape), bool)
+    all_levels, drawn = levels(shape, final_step=final != "none"), np.zeros(np.prod(shape), bool)
     totals = np.cumsum([len(level.sites) for level in all_levels])
     coarse = [level for level, total in zip(all_levels, totals, strict=True) if total <= _COARSE_SITES]
     tiers = [_coarse_tier(coarse, shape, drawn, _of_half(width[-1], EARLY))]
@@ -73,8 +83,10 @@ def plan_tiers(
             groups.setdefault(key, (_Size(*(_of_half(size, half) for size in sizes)), []))[1].append(members)
     tiers += [_middle_tier(steps, shape, drawn, size) for size, steps in groups.values()]
 
-    final = final_step(shape)
-    return [*tiers, _tier([final], width=0, far=0)] if len(final.sites) else tiers
+    last = final_step(shape)
+    if final == "none" or not len(last.sites):
+        return tiers
+    return [*tiers, _tier([last], width=_FINAL_WIDTH if final == "weighted" else 0, far=0)]
 
 
 def _of_half(setting: int | Pair, half: int) -> int:

@@ -25,10 +25,13 @@ h is a stack of analytic bijections, which gives the density its shape, and `cen
 Since the parities are kept apart, x → −x and z → −z give y → −y exactly, and so q(φ) = q(−φ). A flow that
 need not be symmetric has a bias in T too. At all sites of a mask together, this is a convolutional network: one
 convolution, then pointwise layers.
+
+With several components, every odd array has one more axis before the sites', and T has a bias for each component.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +44,7 @@ from lattice_flows.device.linear_algebra import matmul
 
 _TYPICAL_T = 0.7  # t at |u| = 1; taking it off keeps the even features near zero
 
-Seen = Float[Array, "neighbour site"]
+Seen = Float[Array, "neighbour *component site"]
 PerSite = Float[Array, " site"]
 
 
@@ -113,8 +116,8 @@ def head_outputs(weights: SiteWeights, seen: Seen) -> tuple[PerSite, Sequence[Pe
     """Return o₀, and the odd and the even numbers that the head gives."""
     head, (odd, even) = weights.head, _features(weights.stencil, seen)
     u, v = dense(head.head_odd, odd), dense(head.head_even, *even)
-    t = rsqrt(1 + u * u + v * v)
-    return odd[0], jnp.unstack(dense(head.out_odd, u * t, odd[:1])), jnp.unstack(dense(head.out_even, t, *even))
+    t = rsqrt(1 + _square(u) + v * v)
+    return odd[0], jnp.unstack(dense(head.out_odd, _times(u, t), odd[:1])), jnp.unstack(dense(head.out_even, t, *even))
 
 
 def _features(weights: StencilWeights, seen: Seen) -> tuple[Array, list[Array]]:
@@ -122,25 +125,43 @@ def _features(weights: StencilWeights, seen: Seen) -> tuple[Array, list[Array]]:
     if weights.far is None or weights.feed is None:
         convolved = dense(weights.taps, seen)
     else:
-        near, far = jnp.split(seen, [len(seen) - (weights.far.shape[1] - 1)])
-        convolved = dense(weights.taps, near) + weights.feed * dense(weights.far, far)
+        biases = math.prod(seen.shape[1:-1])
+        near, far = jnp.split(seen, [len(seen) - (weights.far.shape[1] - biases)])
+        convolved = dense(weights.taps, near) + dense(weights.feed, dense(weights.far, far))
     mean, u = convolved[:1], convolved[1:]
     if weights.odd is None or weights.even is None:
         return mean, []
-    t = rsqrt(1 + u * u)
-    is_first = np.arange(len(weights.odd))[:, None] == 0
-    return dense(weights.odd, u * t) + mean * is_first, [dense(weights.even, t - _TYPICAL_T)]
+    t = rsqrt(1 + _square(u))
+    is_first = _like(mean, np.arange(len(weights.odd))[:, None] == 0)
+    return dense(weights.odd, _times(u, t)) + mean * is_first, [dense(weights.even, t - _TYPICAL_T)]
+
+
+def _square(odd: Array) -> Array:
+    return (odd * odd).sum(1) if odd.ndim > 2 else odd * odd
+
+
+def _times(odd: Array, even: Array) -> Array:
+    return odd * (even[:, None] if odd.ndim > 2 else even)
+
+
+def _like(block: Array, columns: Any) -> Any:
+    """Return a matrix of one column, or of one for each component, so that it broadcasts against a block."""
+    return columns[..., None] if block.ndim > 2 else columns
 
 
 def dense(matrix: Array, *blocks: Array) -> Array:
-    """Multiply the matrix with the blocks, as if they stood one above the other. A column left over is the bias."""
+    """Multiply the matrix with the blocks, as if they stood one above the other. What is left over is the bias."""
     ends = np.cumsum([0, *map(len, blocks)])[1:].tolist()
     *parts, bias = jnp.split(matrix, ends, axis=1)
     pairs = zip(parts, blocks, strict=True)
     # A product with one row is elementwise, which XLA fuses with what follows.
-    terms = [part * block if len(block) == 1 else matmul(part, block) for part, block in pairs]
-    terms += [bias] if bias.size else []
+    terms = [_like(block, part) * block if len(block) == 1 else _product(part, block) for part, block in pairs]
+    terms += [_like(terms[0], bias) if terms else bias] if bias.size else []
     return sum(terms[1:], terms[0])
+
+
+def _product(matrix: Array, block: Array) -> Array:
+    return matmul(matrix, block.reshape(len(block), -1)).reshape(len(matrix), *block.shape[1:])
 
 
 def log_normal(z: Array) -> Array:

@@ -12,15 +12,17 @@ network whose stencil is most like its own, in units of the stencils' own spacin
 same offset, and those of neighbours that are gone are shared among the rest. The head is copied.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.conditioner import Conditioner
+from lattice_flows.flows.coupling import TierCoupling
 from lattice_flows.flows.multiscale import Multiscale
 from lattice_flows.flows.stencils import ABSENT
+from lattice_flows.flows.zero_mode import ZeroMode
 
 _SPACING_PENALTY = 1e-3  # for each factor of 2; it only decides between stencils that are otherwise equally alike
 
@@ -36,15 +38,25 @@ class Match(NamedTuple):
 def transfer(old: Flow, new: Flow, *, scale: float) -> None:
     """Give `new` what `old` has learnt, for fields `scale` times as large. Their layers must have the same sizes."""
     new.scale[...] = old.scale[...] * scale
-    if old.zero_mode is not None and new.zero_mode is not None and old.zero_mode.position == new.zero_mode.position:
-        new.zero_mode.raw[...] = old.zero_mode.raw[...]
     if isinstance(old, Checkerboard) and isinstance(new, Checkerboard):
+        _copy_zero_mode(old.zero_mode, new.zero_mode)
         _copy(old.conditioner, new.conditioner, _in_order(old.conditioner, new.conditioner))
         new.spectrum.adopt(old.spectrum)
-    else:
-        assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
-        for pupil, teacher in teachers(len(old.tiers), len(new.tiers)).items():
-            _transfer_tier(old, teacher, new, pupil)
+        return
+    assert isinstance(old, Multiscale) and isinstance(new, Multiscale)
+    for old_phase, new_phase in zip(old.phases, new.phases, strict=False):
+        _copy_zero_mode(old_phase.zero_mode, new_phase.zero_mode)
+        _transfer_tier(old_phase.tier, old.geometries[0][...], new_phase.tier, new.geometries[0][...])
+    for pupil, teacher in teachers(len(old.tiers), len(new.tiers)).items():
+        if pupil:
+            _transfer_tier(
+                old.tiers[teacher], old.geometries[teacher][...], new.tiers[pupil], new.geometries[pupil][...]
+            )
+
+
+def _copy_zero_mode(old: ZeroMode | None, new: ZeroMode | None) -> None:
+    if old is not None and new is not None and old.position == new.position:
+        new.raw[...] = old.raw[...]
 
 
 def teachers(old_tiers: int, new_tiers: int) -> dict[int, int]:
@@ -57,16 +69,18 @@ def teachers(old_tiers: int, new_tiers: int) -> dict[int, int]:
     return found
 
 
-def _transfer_tier(old: Multiscale, teacher: int, new: Multiscale, pupil: int) -> None:
-    source, target = old.tiers[teacher].conditioner, new.tiers[pupil].conditioner
-    old_offsets, new_offsets = np.asarray(old.geometries[teacher][...]), np.asarray(new.geometries[pupil][...])
+def _transfer_tier(old: TierCoupling, old_geometries: Any, new: TierCoupling, new_geometries: Any) -> None:
+    source, target = old.conditioner, new.conditioner
+    old_offsets, new_offsets = np.asarray(old_geometries), np.asarray(new_geometries)
     if source.width != target.width:
         return
+    if old.places and new.places:
+        new.places.adopt(old.places)
     if not target.width or np.array_equal(old_offsets, new_offsets):
         _copy(source, target, _in_order(source, target))
         return
     network, column, present = match_stencils(old_offsets, new_offsets)
-    if new.tiers[pupil].signed:  # the sign is the first column of both
+    if new.signed:  # the sign is the first column of both
         column = np.pad(np.where(column == ABSENT, ABSENT, column + 1), ((0, 0), (1, 0)))
         present = np.pad(present, ((0, 0), (1, 0)), constant_values=True)
     _copy(source, target, Match(network, column, present))

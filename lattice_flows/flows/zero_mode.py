@@ -1,6 +1,7 @@
 """The zero-mode bijection."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from lattice_flows.bijections import Stack, StackSpec
+from lattice_flows.flows.radial_site import radial
 from lattice_flows.flows.variables import parameter
 
 _GAIN = 4.0  # its few weights must move far, and learn from every field, so an optimizer step counts more
@@ -19,7 +21,7 @@ class ZeroMode(nnx.Module):
     """An odd analytic bijection f of u = Σx/√n over n sites, which leaves every other Fourier mode alone.
 
     x → x + (f(u) − u)/√n, with log-determinant log f′(u). Its `position` in a flow is "latent", on the noise,
-    or "field", on the sites that coupling layers have made of that.
+    or "field", on the sites that coupling layers have made of that. With several components, f acts on |u|.
     """
 
     def __init__(self, position: str, families: tuple[str, ...]) -> None:
@@ -46,5 +48,15 @@ class ZeroMode(nnx.Module):
     def _move(self, x: Array, *, inverse: bool) -> tuple[Array, Array]:
         norm, f = 1 / math.sqrt(len(x)), self.bijection()
         u = x.sum(0) * norm
-        moved, log_det = f.inverse(u) if inverse else f.forward(u)
+        if u.ndim > 1:
+            moved, log_det = radial(f, u, inverse=inverse)
+        else:
+            moved, log_det = f.inverse(u) if inverse else f.forward(u)
         return x + (moved - u) * norm, log_det
+
+
+def moved_at(position: str, zero_mode: ZeroMode | None, x: Array, *, inverse: bool = False) -> tuple[Array, Any]:
+    """Apply a zero-mode bijection if it sits at this position; return the fields and the log-determinant."""
+    if zero_mode is None or zero_mode.position != position:
+        return x, 0.0
+    return zero_mode.inverse(x) if inverse else zero_mode.forward(x)

@@ -65,7 +65,7 @@ def scaled_rows(backend: Backend | None, x: Array, rows: Array, scale: Array) ->
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scaled_rows(backend: Backend, x: Array, rows: Array, scale: Array) -> Array:
     shared = {"count": np.array([len(rows)], np.int32), "rows": rows, "scale": scale[None]}
-    y = Blank((len(rows), x.shape[1]), x.dtype)
+    y = Blank((len(rows), *x.shape[1:]), x.dtype)
     return backend.launch(_copy, [1], shared=shared, read={"x": x}, changed={"y": y})[0]
 
 
@@ -76,6 +76,6 @@ def _scaled_rows_jvp(_: Backend, primals: tuple, tangents: tuple) -> tuple[Array
 
 def _copy(kernel: Kernel, *, count: Memory, rows: Memory, scale: Memory, x: Memory, y: Memory) -> None:
     def one_row(row: Number, _: Numbers) -> None:
-        y[row] = scale[0] * x[rows[row]]
+        y[row] = x[rows[row]] * scale[0]
 
     kernel.loop(count[0], one_row)

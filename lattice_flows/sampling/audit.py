@@ -2,8 +2,12 @@
 
 The weights of a flow's own proposals cannot reveal what it misses. Those of the reference chains' fields can, and
 the excursions reach what is too rare for those chains too. `analysis.reference` reads the result.
+
+Between the phases of a first-order transition, no move but the flow's may be able to cross. So where a theory has wells
+that differ, the chains are offered its proposals once they have settled. They stay in a well that the flow misses.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,12 +18,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
+from lattice_flows.device.arrays import batch_last
 from lattice_flows.device.compiling import on_chains
 from lattice_flows.device.streams import stream
 from lattice_flows.device.trees import Packed
 from lattice_flows.flows.base import accelerated
 from lattice_flows.records import below, by_path
-from lattice_flows.sampling.algorithms import HMC, AuditSize
+from lattice_flows.sampling.algorithms import HMC, MIXED, AuditSize
 from lattice_flows.sampling.excursions import Scout
 from lattice_flows.sampling.moves.base import Phi, Target
 from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
@@ -30,6 +35,7 @@ from lattice_flows.sampling.sampler import Block, Sampler
 from lattice_flows.theory import Theory
 from lattice_flows.theory.landscape import Landscape
 from lattice_flows.theory.measurements import slice_sums
+from lattice_flows.theory.space import Space
 
 AuditCheckpoint = Mapping[str, np.ndarray]
 """The arrays from which an audit can go on; empty for a new one."""
@@ -60,9 +66,10 @@ def run_audit(
     pause: Pause,
 ) -> Audit:
     """Audit a flow, or with None only the theory, going on from what was `saved`."""
-    size, key = AuditSize.of(theory.volume), stream(seed, "audit")
+    size, key = AuditSize.of(math.prod(theory.field_shape)), stream(seed, "audit")
     lengths = {"chains": size.chains, "thermalization": size.thermalization, "batch": 1, "thin": 1}
-    sampler = Sampler(theory, HMC, instruments, flow=None, landscape=landscape, key=key, **lengths)
+    algorithm = HMC if flow is None or landscape.barriers.wells is None else MIXED
+    sampler = Sampler(theory, algorithm, instruments, flow=flow, landscape=landscape, key=key, **lengths)
     weigh = partial(on_chains, _weigh, _problem(theory, flow, instruments), key)
     state = sampler.restore(below("state", saved)) if saved else sampler.start()
     so_far, scout = below("found", saved), None
@@ -81,7 +88,7 @@ def run_audit(
                     observables, power = far.measurement
                     excursions[kind] = Excursions(observables, far.target_log_weight, log_share, power)
             own = weigh(number, phi)
-            observables, moments = own.measurement.observables, _slice_moments(phi)
+            observables, moments = own.measurement.observables, _slice_moments(phi, theory.space)
             _append(so_far, Audit(own.log_weight, own.target_log_weight, observables, excursions, moments))
         pause(partial(checkpoint, block))
 
@@ -96,7 +103,9 @@ def run_audit(
 
 def check_consistency(theory: Theory, flow: Any, instruments: Instruments) -> None:
     """Raise unless `sample` and `log_prob` give the same density on the devices in use."""
-    blank = np.zeros((AuditSize.of(theory.volume).chains, *theory.field_shape), np.float32)  # as the audit compiled it
+    blank = np.zeros(
+        (AuditSize.of(math.prod(theory.field_shape)).chains, *theory.field_shape), np.float32
+    )  # as the audit compiled it
     mismatch = on_chains(_weigh, _problem(theory, flow, instruments), stream(0, "audit"), 0, blank).mismatch
     typical = np.median(np.where(np.isnan(mismatch), np.inf, abs(mismatch)))
     if typical > _MAX_MISMATCH:
@@ -132,10 +141,10 @@ def _append(series: dict[str, np.ndarray], one_draw: Audit) -> None:
         series[path] = np.concatenate([series[path], values[:, None]], 1) if path in series else values[:, None]
 
 
-def _slice_moments(phi: np.ndarray) -> np.ndarray:
+def _slice_moments(phi: np.ndarray, space: Space) -> np.ndarray:
     """Return the second and fourth moments of the mean over a slice, whose ratio shows whether it has two peaks."""
-    sums = slice_sums(phi)[0].astype(float)
-    means = sums * sums.shape[1] / phi[0].size
+    sums = slice_sums(space.apart(batch_last(phi))[0], space.time_axes[0]).astype(float)
+    means = sums * sums.shape[1] / space.volume
     return np.stack([(means**2).mean(1), (means**4).mean(1)], 1)
 
 

@@ -98,7 +98,8 @@ def _on_one_device(
                 return phi[None]
             return infos[FlowAlone.name].held_fields(stride)
 
-        sums = state.sums.plus(held.slice_power, fields(SPECTRUM_STRIDE), numbers, counted=active & (numbers >= 0))
+        counted = active & (numbers >= 0)
+        sums = state.sums.plus(instruments, held.slice_power, fields(SPECTRUM_STRIDE), numbers, counted)
         draws = draws._replace(phi=fields(program.stride) if program.stride else None)
         return ChainState(phi, moves, jax.tree.map(lambda series: series[-1], held), sums), draws
 

@@ -24,10 +24,11 @@ from lattice_flows.device.compiling import on_chains
 from lattice_flows.device.trees import Packed
 from lattice_flows.sampling.moves.base import Target
 from lattice_flows.sampling.moves.hmc import Tuning, trajectory
-from lattice_flows.sampling.results import SITE, SLAB
+from lattice_flows.sampling.results import SITE, SLAB, WINDING
 from lattice_flows.theory import Action, Theory
 from lattice_flows.theory.landscape import Barriers
 from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.theory.space import ANTIPERIODIC, wound
 
 Fields = Float[np.ndarray, "chain *lattice"]
 Moved = tuple[Fields, Float[np.ndarray, " chain"]]
@@ -42,19 +43,30 @@ class Scout:
     def __init__(self, theory: Theory, barriers: Barriers, tuning: Tuning, key: np.ndarray) -> None:
         self._action, self._problem = theory.host_action(), Packed.of(theory.action_pytree())
         self._terrain, self._tuning, self._key, self._axes = barriers, tuning, key, longest_axes(theory.shape)
+        self._space = theory.space
 
     def excursions(self, phi: Fields, number: int) -> dict[str, Moved]:
         """Return one excursion of each kind from each field. The random numbers depend on `number` alone."""
         rng, phi = np.random.default_rng([*self._key, number]), phi.astype(float)
         with np.errstate(all="ignore"):
-            found = {SITE: self._site(rng, phi), "sign": (-phi, self._uphill(phi, -phi))}
-            found[SLAB] = self._slab(rng, phi, number)
+            found = self._turned(rng, phi) if self._space.is_vector else self._flipped(rng, phi, number)
             if (wells := self._terrain.wells) is not None:
                 for goal in range(len(wells.means)):
                     steps = goal - wells.nearest(phi)
                     moved, log_det = wells.carry(phi, steps)
                     found[f"well{goal}"] = moved, np.where(steps != 0, self._uphill(phi, moved, log_det), -np.inf)
         return found
+
+    def _flipped(self, rng: np.random.Generator, phi: Fields, number: int) -> dict[str, Moved]:
+        return {SITE: self._site(rng, phi), "sign": (-phi, self._uphill(phi, -phi)), SLAB: self._slab(rng, phi, number)}
+
+    def _turned(self, rng: np.random.Generator, phi: Fields) -> dict[str, Moved]:
+        """A vector can turn around any barrier, but for one: two components may wind around the lattice."""
+        axes = [axis for axis in self._axes if axis not in self._space.walled_axes]
+        if self._space.components != 2 or not axes:
+            return {}
+        moved = wound(phi, 1 + rng.choice(axes), turns=rng.choice([-1, 1]))
+        return {WINDING: (moved, self._uphill(phi, moved) + np.log(2 * len(axes)))}
 
     def _uphill(self, old: Fields, new: Fields, log_det: Any = 0.0) -> np.ndarray:
         """Return the log of the moves' shares. A move that gains probability leaves a rare sector, and has none."""
@@ -78,6 +90,7 @@ class Scout:
 
         A sharp wall costs far more than one that has relaxed, so the walls are raised slowly. The result counts if
         they still stand where they were put, and it stands for all the places where they could have been put.
+        On an axis that ends, one kink is enough. An antiperiodic one has a kink already.
         """
         centres, axis, side = self._terrain.centres, 1 + rng.choice(self._axes), max(phi.shape[1:])
         across = tuple(other for other in range(1, phi.ndim) if other != axis)
@@ -86,11 +99,18 @@ class Scout:
         def above(fields: Fields) -> np.ndarray:
             return (fields - centre).mean(across) > 0
 
+        def kinks(signs: np.ndarray) -> np.ndarray:
+            across_the_end = (signs[:, 0] != signs[:, -1]) ^ is_twisted
+            return np.diff(signs).sum(1) + (0 if has_ends else across_the_end)
+
+        is_twisted, has_ends = self._space.boundary[axis - 1] == ANTIPERIODIC, axis - 1 in self._space.walled_axes
         before = above(phi)
-        ordered = (before == before[:, :1]).all(1)
+        ordered = kinks(before) == is_twisted
         if side == 1 or ordered.mean() < _MOSTLY_KINKED:
             return phi, np.zeros(len(phi))  # shares of 1, for which the audit drops the sector as not rare
-        first, width = rng.integers(side, size=(len(phi), 1)), 1 + rng.integers(side // 2, size=(len(phi), 1))
+        starts = 2 if has_ends else side
+        first, width = rng.integers(starts, size=(len(phi), 1)), 1 + rng.integers(side // 2, size=(len(phi), 1))
+        first = -first * width if has_ends else first
         inside = (np.arange(side) - first) % side < width
         slab = np.expand_dims(inside, across)
         sign, shift = np.where(slab, -1, 1), 2 * centre * slab
@@ -98,7 +118,8 @@ class Scout:
         label = -1 - number  # the audit's proposals take the labels from 0 up
         moved, work = on_chains(_raise_walls, self._problem, self._key, label, *arrays, self._tuning)
         stands = ordered & (above(moved) == before ^ inside).all(1) & np.isfinite(work)
-        places = side * (side // 2) * len(self._axes) * len(centres)
+        stands &= kinks(before ^ inside) > kinks(before)
+        places = starts * (side // 2) * len(self._axes) * len(centres)
         return moved, np.where(stands, np.log(places) - work, -np.inf)
 
 

@@ -21,9 +21,10 @@ from lattice_flows.sampling.moves.hmc import Trajectory
 from lattice_flows.sampling.moves.proposals import Proposals
 from lattice_flows.sampling.results import Draws
 from lattice_flows.theory import Action, Theory
-from lattice_flows.theory.lattice import Shape
 from lattice_flows.theory.measurements import FieldBatch, mode_power, slice_power
 from lattice_flows.theory.observables import Measured
+from lattice_flows.theory.snapshots import Snapshots
+from lattice_flows.theory.space import Space
 
 SPECTRUM_STRIDE = 16
 """Draws between Fourier transforms of the whole field, which cost as much as a good part of a proposal."""
@@ -42,6 +43,9 @@ class Instruments(NamedTuple):
     """What is measured on each field."""
 
     action: Action
+    parts: dict[str, Action]
+    space: Space
+    snapshots: Snapshots
     standard: tuple[Measured, ...]
     own: OwnObservables
     backend: Backend | None = None
@@ -49,7 +53,8 @@ class Instruments(NamedTuple):
     @classmethod
     def of(cls, theory: Theory, standard: Sequence[Measured], own: OwnObservables) -> Instruments:
         """A user's functions can hold anything, so their fused sums must first prove themselves."""
-        plain = cls(theory.action_pytree(), tuple(standard), {name: wrapped(f) for name, f in own.items()})
+        own = {name: wrapped(function) for name, function in own.items()}
+        plain = cls(theory.action_pytree(), theory.parts(), theory.space, Snapshots.of(theory), tuple(standard), own)
         fused = plain._replace(backend=backend_for_sums())
         is_ours = not fused.backend or not holds_user_code((plain.action, plain.own))
         return fused if is_ours or _read_alike(fused, plain, theory.trial_fields().astype(np.float32)) else plain
@@ -64,12 +69,17 @@ class Instruments(NamedTuple):
     def _read(self, phi: Phi) -> Measurement:
         exact = phi.astype(float)
         action, virial = jax.jvp(self.action, (exact,), (exact,))
-        values = {entry.name: entry.of_fields(FieldBatch(phi, action, virial)) for entry in self.standard}
+        batch = FieldBatch(phi, self.space, action, virial, {name: part(exact) for name, part in self.parts.items()})
+        values = {entry.name: entry.of_fields(batch) for entry in self.standard}
         for name, function in self.own.items():
             values[name] = jax.vmap(function)(exact).astype(float)
             if values[name].ndim != 1:
                 raise ValueError(f"the observable {name!r} must return one number for a field")
-        return Measurement(values, slice_power(phi))
+        return Measurement(values, slice_power(phi, self.space))
+
+    def snapshot(self, phi: Phi) -> tuple[Array, dict[str, Array]]:
+        """Return the power of the fields' modes, and whatever else is added up only now and then."""
+        return mode_power(phi, self.space), self.snapshots.taken(phi, self.space, self.action)
 
 
 def _read_alike(fused: Instruments, plain: Instruments, phi: np.ndarray) -> bool:
@@ -83,28 +93,32 @@ def _read_alike(fused: Instruments, plain: Instruments, phi: np.ndarray) -> bool
 
 
 class Sums(NamedTuple):
-    """What each chain has added up for the correlators."""
+    """What each chain has added up for the correlators and the profiles."""
 
     slice_power: Float[Any, "chain k"]
     mode_power: Float[Any, "chain *momentum"]
     mode_count: Any
+    snapshots: dict[str, Any]  # as many of each
 
     @classmethod
-    def zeros(cls, chains: int, shape: Shape) -> Sums:
-        momenta = (*shape[:-1], shape[-1] // 2 + 1)
-        return cls(np.zeros((chains, max(shape) // 2 + 1)), np.zeros((chains, *momenta)), np.zeros(chains, int))
+    def zeros(cls, instruments: Instruments, phi: np.ndarray) -> Sums:
+        power, snapshots = jax.tree.map(lambda like: np.zeros(like.shape), jax.eval_shape(instruments.snapshot, phi))
+        slices = np.zeros((len(phi), max(instruments.space.shape) // 2 + 1))
+        return cls(slices, power, np.zeros(len(phi), int), snapshots)
 
-    def plus(self, slices: Array, phi: Array, numbers: Array, counted: Bool[Array, " draw"]) -> Sums:
+    def plus(self, instruments: Instruments, slices: Array, phi: Array, numbers: Array, counted: Array) -> Sums:
         """Add the counted draws. `phi` holds every SPECTRUM_STRIDE-th of them, beginning with the first."""
-        due = (counted & (numbers % SPECTRUM_STRIDE == 0))[::SPECTRUM_STRIDE]
+        due, before = (counted & (numbers % SPECTRUM_STRIDE == 0))[::SPECTRUM_STRIDE], (self.mode_power, self.snapshots)
 
-        def with_modes() -> Array:
-            power = mode_power(phi.reshape(-1, *phi.shape[2:])).reshape(len(phi), *self.mode_power.shape)
-            return _added_in_turn(self.mode_power, power, due)
+        def add(total: Array, terms: Array) -> Array:
+            return _added_in_turn(total, terms.reshape(len(phi), *total.shape), due)
+
+        def with_new() -> Any:
+            return jax.tree.map(add, before, instruments.snapshot(phi.reshape(-1, *phi.shape[2:])))
 
         is_always_due = len(numbers) >= SPECTRUM_STRIDE
-        modes = with_modes() if is_always_due else jax.lax.cond(due[0], with_modes, lambda: self.mode_power)
-        return Sums(_added_in_turn(self.slice_power, slices, counted), modes, self.mode_count + due.sum())
+        modes, snapshots = with_new() if is_always_due else jax.lax.cond(due[0], with_new, lambda: before)
+        return Sums(_added_in_turn(self.slice_power, slices, counted), modes, self.mode_count + due.sum(), snapshots)
 
 
 def _added_in_turn(total: Array, terms: Array, counted: Bool[Array, " draw"]) -> Array:

@@ -7,8 +7,8 @@ import numpy as np
 
 from lattice_flows.records import below
 
-SITE, SLAB = "site", "slab"
-"""The kinds of excursion that turn over a part of the field. All others move the whole of it."""
+SITE, SLAB, WINDING = "site", "slab", "winding"
+"""The kinds of excursion that turn a part of the field. All others move the whole of it."""
 
 
 class Draws(NamedTuple):

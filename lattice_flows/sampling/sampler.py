@@ -59,14 +59,15 @@ class Sampler:
     ) -> None:
         self._key, self._chains, self._thermalization, self._thin = key, chains, thermalization, thin
         flow = accelerated(flow) if algorithm.uses_flow else None
-        target = Target(theory.action_pytree(), landscape and landscape.barriers, flow, instruments.backend)
+        barriers = landscape.barriers if landscape else None
+        target = Target(theory.action_pytree(), barriers, flow, instruments.backend, theory.space)
         self._problem = Packed.of((target, instruments))
         self._start = _starting_state(theory, algorithm, instruments, landscape, np.random.default_rng(key), chains)
         state, share = self.start(), per_device(chains)
 
         def program(draws: int) -> Program:
             most = _OTHER_DRAWS_IN_A_CALL if algorithm.uses_reference_moves else _FLOW_DRAWS_IN_A_CALL
-            sweeps = max(min(SITES_IN_A_CALL // (share * theory.volume), most) // draws, 1)
+            sweeps = max(min(SITES_IN_A_CALL // (share * math.prod(theory.field_shape)), most) // draws, 1)
             return Program(algorithm, all_devices(), chains, draws, sweeps, thin and math.gcd(thin, draws))
 
         def lower(draws: int) -> jax.stages.Lowered:
@@ -149,6 +150,7 @@ def _starting_state(
     phi = phi.astype(np.float32)
     with precise():
         like = jax.eval_shape(instruments._replace(backend=None).read, phi)
+        sums = Sums.zeros(instruments, phi)
     unmeasured = jax.tree.map(lambda array: np.full(array.shape, np.inf), like)
     moves = {move.name: move.init(landscape.free if landscape else None, chains) for move in schedule(algorithm)}
-    return ChainState(phi, moves, unmeasured, Sums.zeros(chains, theory.shape))
+    return ChainState(phi, moves, unmeasured, sums)

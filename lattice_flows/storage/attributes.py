@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from lattice_flows.records import ByName
 from lattice_flows.theory import Phi4, StoredAction, Symmetry, Theory
-from lattice_flows.theory.phi4 import COUPLINGS
+from lattice_flows.theory.custom import OWN_KEYS
+from lattice_flows.theory.phi4 import COUPLINGS, SETTINGS
 
 FORMAT_VERSION = 2
 PATH_KEYS = ("start_from", "ensemble")
@@ -29,6 +30,7 @@ class Attributes(ByName):
     versions: dict[str, str]
     devices: dict[str, Any]
     training_seconds: float
+    signatures: dict[str, list[float]] | None = None  # of the user's own functions: their values on a few fields
     format: str | None = None  # "lattice_flows" and the kind, once it has been stored
     format_version: int = FORMAT_VERSION  # that the file had when it was read
 
@@ -83,8 +85,9 @@ class EnsembleAttributes(Attributes):
 def theory_of(values: dict[str, Any], symmetry: Symmetry) -> Theory:
     """Undo `Theory.to_dict`. The symmetry is needed only for a custom action."""
     if "name" in values:
-        return StoredAction(values["shape"], values["name"], symmetry)
-    if unknown := values.keys() - {"shape", *COUPLINGS}:
+        parameters, components = {k: v for k, v in values.items() if k not in OWN_KEYS}, values.get("components", 1)
+        return StoredAction(values["shape"], values["name"], symmetry, parameters=parameters, components=components)
+    if unknown := values.keys() - {"shape", *COUPLINGS, *SETTINGS}:
         raise ValueError(f"the file has theory.{unknown.pop()}, which is unknown here; upgrade lattice_flows")
     return Phi4(**values)
 
@@ -92,5 +95,8 @@ def theory_of(values: dict[str, Any], symmetry: Symmetry) -> Theory:
 def without_folders(value: Any) -> Any:
     """Cut the paths in a configuration down to their last part: files get published, and folders are private."""
     if isinstance(value, dict):
-        return {k: Path(v).name if k in _FILE_NAMES and v else without_folders(v) for k, v in value.items()}
+        others = {
+            k: Path(v).name if k in _FILE_NAMES and v else without_folders(v) for k, v in value.items() if k != "theory"
+        }
+        return value | others
     return [without_folders(entry) for entry in value] if isinstance(value, list) else value

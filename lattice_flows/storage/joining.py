@@ -113,6 +113,7 @@ def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
             if path in source.shapes:
                 _copy(source, path, file, size=(chains, longest), at=(first, 0))
     of_chains = [path for path in sources[0].shapes if path == LENGTHS or path.startswith(SUMS)]
+    of_chains = [path for path in of_chains if all(path in source.shapes for source in sources)]
     write_arrays(file, {path: np.concatenate([source.read(path) for source in sources]) for path in of_chains})
     write_arrays(file, by_path(_stacked_audits([source.group(AUDIT) for source in sources]), AUDIT))
     _label_axes(file)

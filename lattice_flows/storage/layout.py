@@ -19,8 +19,8 @@ OBSERVABLES, PROPOSALS, FIELDS = "observables", "proposals", "fields/phi"
 LOG_WEIGHT, TARGET_LOG_WEIGHT = "diagnostics/log_weight", "diagnostics/target_log_weight"
 ACCEPTED, HMC_ACCEPTED = "diagnostics/accepted", "diagnostics/hmc_accepted"
 LENGTHS, STATE, SUMS = "diagnostics/chain_length", "state", "state/sums"
-LAST_FIELDS = "state/phi"
-ESTIMATES, CORRELATORS, DIAGNOSTICS = "estimates", "correlators", "diagnostics"
+LAST_FIELDS, SNAPSHOTS = "state/phi", "state/sums/snapshots"
+ESTIMATES, CORRELATORS, PROFILES, DIAGNOSTICS = "estimates", "correlators", "profiles", "diagnostics"
 AUTOCORRELATION, TIMES = "diagnostics/autocorrelation", "diagnostics/autocorrelation_time"
 AXES = ("chain", "draw")
 """The labels beside the observables and the proposals."""
@@ -54,7 +54,7 @@ def reserved_names(theory: Theory) -> set[str]:
     """Return the names that an analysis or an export uses for something of ours, as it does the couplings."""
     series = Draws._fields[2:]  # those that are no group
     couplings = theory.couplings.keys() & theory.to_dict().keys()
-    return {*Observables(theory).names, *series, *AXES, *_IN_OUTPUTS, *couplings}
+    return {*Observables(theory).names, *series, *AXES, *_IN_OUTPUTS, *couplings, *theory.labels}
 
 
 def check_name(name: str, taken: Collection[str]) -> None:

@@ -2,17 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lattice_flows.theory.lattice import Shape, checked_shape
+from lattice_flows.theory.site_values import Coupling, digest_of
+from lattice_flows.theory.space import Space
 from lattice_flows.theory.terms import Terms
 
 Action = Callable[[Any], Any]
-"""Fields as (batch, *lattice) -> their S as (batch,)."""
+"""Fields as (batch, *field) -> their S as (batch,)."""
 
 
 class Symmetry(NamedTuple):
@@ -20,7 +22,7 @@ class Symmetry(NamedTuple):
 
     even: bool  # φ → −φ
     homogeneous: bool | None  # translations
-    isotropic: bool | None  # exchanging the longest axes, over which correlators are averaged
+    isotropic: bool | None  # exchanging the time axes, over which correlators are averaged
 
     @property
     def why_no_correlators(self) -> str | None:
@@ -41,7 +43,7 @@ class Symmetry(NamedTuple):
 
 @dataclass(frozen=True)
 class Theory(ABC):
-    """A field on a periodic lattice, with density exp(−S)/Z. `observables.Observables` lists what it measures."""
+    """A field on a lattice, with density exp(−S)/Z. `observables.Observables` lists what it measures."""
 
     shape: Shape
 
@@ -54,9 +56,14 @@ class Theory(ABC):
         return math.prod(self.shape)
 
     @property
+    @abstractmethod
+    def space(self) -> Space:
+        """Its lattice, boundaries and components."""
+
+    @property
     def field_shape(self) -> Shape:
-        """The shape of one field, which has a real number on each site."""
-        return self.shape
+        """The shape of one field: the lattice's, and then the components if there are several."""
+        return self.space.field_shape
 
     @property
     def terms(self) -> Terms | None:
@@ -64,9 +71,37 @@ class Theory(ABC):
         return None
 
     @property
+    @abstractmethod
+    def values(self) -> dict[str, Coupling]:
+        """The numbers and the arrays of site values in the action, by their keys."""
+
+    @property
     def couplings(self) -> dict[str, float]:
-        """The numbers in the action, by their keys."""
-        return {}
+        """Those of them that are numbers."""
+        return {key: value for key, value in self.values.items() if not isinstance(value, np.ndarray)}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Whatever else sets it apart from the plain theory, as short texts for a table."""
+        arrays = {f"{key}_values": digest_of(v) for key, v in self.values.items() if isinstance(v, np.ndarray)}
+        return arrays | ({"components": str(self.space.components)} if self.space.is_vector else {})
+
+    @property
+    @abstractmethod
+    def part_names(self) -> list[str]:
+        """The parts of the action that are measured on every draw, so that it can be reweighted."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, Action]:
+        """Return those parts, each like `action_pytree`."""
+
+    @abstractmethod
+    def with_values(self, values: Mapping[str, Any]) -> Theory:
+        """Return the same theory at other values of some keys."""
+
+    @abstractmethod
+    def first_component(self) -> Theory:
+        """Return the theory of fields whose other components are zero."""
 
     @property
     @abstractmethod
@@ -84,7 +119,7 @@ class Theory(ABC):
 
     @abstractmethod
     def action(self, phi: Any) -> Any:
-        """Return S for fields given as (batch, *lattice)."""
+        """Return S for fields given as (batch, *field)."""
 
     @abstractmethod
     def action_pytree(self) -> Action:

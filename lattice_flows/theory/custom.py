@@ -2,27 +2,79 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from lattice_flows.theory.base import Action, Symmetry, Theory
 from lattice_flows.theory.lattice import longest_axes
+from lattice_flows.theory.site_values import Coupling, as_text, checked_coupling, plain
+from lattice_flows.theory.space import Space, checked_components
 
+OWN_KEYS = ("shape", "name", "components")
+"""The keys of a custom action's [theory] that are no couplings."""
 _ROUNDING = 1e-6  # a user's function may sum in float32, and a moved field is summed in another order
+_LINEAR = 1e-9  # the relative error up to which the action counts as linear in a coupling
 
 
 @dataclass(frozen=True)
-class CustomAction(Theory):
-    """Your own action: `function` takes one field of the lattice's shape and returns S, written with jax.numpy.
+class _Named(Theory):
+    """What a file holds of a custom action."""
 
-    Files store `name` but never the function, so let the name hold the couplings. Nothing is remembered of the
-    function between calls, so it may read variables that you change.
+    _: KW_ONLY
+    parameters: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    components: int = 1
+    _values_text: str = field(init=False, repr=False)  # it stands for the parameters in comparisons
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in self.parameters:
+            if key in OWN_KEYS or not key.isidentifier():
+                raise ValueError(f"{key!r} cannot name a coupling; choose another name")
+        parameters = {key: checked_coupling(key, value, self.shape) for key, value in self.parameters.items()}
+        components = checked_components(self.components, self.shape)
+        text = "".join(f", {key} = {as_text(value)}" for key, value in parameters.items())
+        vars(self).update(parameters=parameters, components=components, _values_text=text)
+
+    @property
+    def space(self) -> Space:
+        return Space(self.shape, self.components)
+
+    @property
+    def values(self) -> dict[str, Coupling]:
+        return dict(self.parameters)
+
+    @property
+    def formula(self) -> str:
+        return f"{self.to_dict()['name']}{self._values_text}"
+
+    def to_dict(self) -> dict[str, Any]:
+        vector = {"components": self.components} if self.space.is_vector else {}
+        values = {key: plain(value) for key, value in self.parameters.items()}
+        return {"shape": list(self.shape), "name": vars(self)["name"], **values, **vector}
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, parameters={**self.parameters, **values})
+
+
+def slope_name(coupling: str) -> str:
+    """Name the derivative of S/V with respect to a coupling."""
+    return f"slope_{coupling}"
+
+
+@dataclass(frozen=True)
+class CustomAction(_Named):
+    """Your own action: `function` takes one field and the `parameters` as keywords, and returns S.
+
+    Write it with jax.numpy. A field has the lattice's shape, and with several `components` one more axis. Files store
+    the name and the parameters, but never the function. Nothing is remembered of that between calls, so it may read
+    variables that you change.
     """
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
     name: str
 
     @property
@@ -40,27 +92,70 @@ class CustomAction(Theory):
         return Symmetry(all_alike([-phi], 0), all_alike(translated, _ROUNDING), all_alike(swapped, _ROUNDING))
 
     @property
-    def formula(self) -> str:
-        return self.name
+    def part_names(self) -> list[str]:
+        return [slope_name(key) for key in self._linear_couplings()]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "name": self.name}
+    def parts(self) -> dict[str, Action]:
+        """The action is linear in these couplings, so its difference for any step is its slope."""
+
+        def slope(key: str, phi: Any) -> Any:
+            step = _trial_step(self.couplings[key])
+            return (self.with_values({key: self.couplings[key] + step})._of_one(phi) - self._of_one(phi)) / step
+
+        return {slope_name(key): _of_batches(partial(slope, key)) for key in self._linear_couplings()}
+
+    def _linear_couplings(self) -> list[str]:
+        """Return those in which the action is linear, all together. Of two that multiply each other, one is left."""
+
+        def change(shares: Mapping[str, float]) -> np.ndarray:
+            moved = {key: self.couplings[key] + x * _trial_step(self.couplings[key]) for key, x in shares.items()}
+            try:
+                return self.with_values(moved).signature() - here
+            except ArithmeticError, TypeError, ValueError:  # the function takes no such values
+                return np.full_like(here, np.nan)
+
+        here, slopes = self.signature() if self.couplings else np.empty(0), dict[str, np.ndarray]()
+        for key in self.couplings:
+            tried = slopes | {key: change({key: 1.0})}
+            shares = {name: -0.37 / (k + 1) for k, name in enumerate(tried)}
+            size = abs(here) + sum(map(abs, tried.values()))
+            is_near = abs(change(shares) - sum(shares[name] * tried[name] for name in tried)) <= _LINEAR * size
+            if is_near[np.isfinite(here)].all():
+                slopes = tried
+        return list(slopes)
+
+    def first_component(self) -> CustomAction:
+        def of_first(phi: Any) -> Any:
+            return self._of_one(phi[..., None] * (np.arange(self.components) == 0))
+
+        return CustomAction(self.shape, of_first, self.name) if self.space.is_vector else self
+
+    def _of_one(self, phi: Any) -> Any:
+        return self.function(phi, **self.parameters)
 
     def action(self, phi: Any) -> Any:
         return self.action_pytree()(phi)
 
     def action_pytree(self) -> Action:
-        from jax.tree_util import Partial
-
-        from lattice_flows.device.user_code import wrapped
-
-        return Partial(_of_each_field, wrapped(self.function))
+        return _of_batches(self._of_one if self.parameters else self.function)
 
     def host_action(self) -> Action:
         import jax
 
         compiled = jax.jit(lambda phi: self.action(phi))  # a new function, so that JAX traces it anew
         return jax.enable_x64(True)(lambda phi: np.asarray(compiled(np.asarray(phi, float))))
+
+
+def _trial_step(value: float) -> float:
+    return 0.61 * (abs(value) or 1.0)
+
+
+def _of_batches(function: Callable[[Any], Any]) -> Action:
+    from jax.tree_util import Partial
+
+    from lattice_flows.device.user_code import wrapped
+
+    return Partial(_of_each_field, wrapped(function))
 
 
 def _of_each_field(function: Callable[[Any], Any], phi: Any) -> Any:
@@ -73,8 +168,8 @@ def _of_each_field(function: Callable[[Any], Any], phi: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class StoredAction(Theory):
-    """A custom action as a file knows it: by its name and its symmetry, which is enough to analyze its draws."""
+class StoredAction(_Named):
+    """A custom action as a file knows it: all but the function, which is enough to analyze its draws."""
 
     name: str
     found_symmetry: Symmetry
@@ -84,14 +179,14 @@ class StoredAction(Theory):
         return self.found_symmetry
 
     @property
-    def formula(self) -> str:
-        return self.name
+    def part_names(self) -> list[str]:
+        """The draws have only some of these, if the action is not linear in all its couplings."""
+        return [slope_name(key) for key in self.couplings]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "name": self.name}
+    def action_pytree(self) -> NoReturn:
+        raise ValueError(f"a file does not hold the function of the custom action {self.name!r}")
 
     def action(self, phi: Any) -> NoReturn:
         self.action_pytree()
 
-    def action_pytree(self) -> NoReturn:
-        raise ValueError(f"a file does not hold the function of the custom action {self.name!r}")
+    parts = first_component = action_pytree

@@ -15,6 +15,7 @@ from lattice_flows.theory.local import LocalAction, exact_local_action, fit_loca
 from lattice_flows.theory.terms import Terms
 
 _OUT_OF_REACH = 30  # a site whose potential lies this far above the lowest is never seen
+_SAME_RING = 0.2  # of the field's size; an external field shifts the two sides of a ring by less
 
 
 class Wells(NamedTuple):
@@ -30,20 +31,36 @@ class Wells(NamedTuple):
         halves = log_widths[..., : log_widths.shape[-1] // 2 + 1]
         return cls(np.array([fit.mean for fit in fits]), halves, log_widths.reshape(len(fits), -1).sum(1))
 
-    def nearest(self, phi: Float[Any, "batch *lattice"]) -> Int[Any, " batch"]:
-        return abs(phi.reshape(len(phi), -1).mean(1)[:, None] - self.means).argmin(1)
+    def _level(self, phi: Float[Any, "batch *field"]) -> tuple[Any, Any]:
+        """Return M and 1, or with several components |M| and M's direction. Both broadcast against the fields."""
+        m = phi.mean(tuple(range(1, self.log_widths.ndim)), keepdims=True)
+        if phi.ndim == self.log_widths.ndim:
+            return m, 1
+        size = (m * m).sum(-1, keepdims=True) ** 0.5
+        return size, m / size
 
-    def carry(self, phi: Float[Any, "batch *lattice"], steps: Int[Any, " batch"]) -> tuple[Any, Any]:
+    def nearest(self, phi: Float[Any, "batch *field"]) -> Int[Any, " batch"]:
+        return abs(self._level(phi)[0].reshape(-1, 1) - self.means).argmin(1)
+
+    def carry(self, phi: Float[Any, "batch *field"], steps: Int[Any, " batch"]) -> tuple[Any, Any]:
         """Move each field `steps` wells on from its nearest, cyclically, and stretch its fluctuations to fit there.
 
         Return the fields and the map's log-determinant, which is −inf where the opposite step would not lead back.
         """
-        xp, axes, source = phi.__array_namespace__(), tuple(range(1, phi.ndim)), self.nearest(phi)
-        goal = (source + steps) % len(self.means)
-        old_mean, new_mean = (self.means[well].reshape(-1, *[1] * len(axes)) for well in (source, goal))
-        modes = xp.fft.rfftn(phi - old_mean, axes=axes) * xp.exp(self.log_widths[goal] - self.log_widths[source])
-        moved = new_mean + xp.fft.irfftn(modes, phi.shape[1:], axes)
-        return moved, xp.where(self.nearest(moved) == goal, self.log_volumes[goal] - self.log_volumes[source], -np.inf)
+        xp, axes, source = phi.__array_namespace__(), tuple(range(1, self.log_widths.ndim)), self.nearest(phi)
+        goal, (level, direction) = (source + steps) % len(self.means), self._level(phi)
+        old_mean, new_mean = (self.means[well].reshape(level.shape) for well in (source, goal))
+        log_stretch = self.log_widths[goal] - self.log_widths[source]
+        log_stretch = log_stretch.reshape(log_stretch.shape + (1,) * (phi.ndim - log_stretch.ndim))
+        modes = xp.fft.rfftn(phi - old_mean * direction, axes=axes) * xp.exp(log_stretch)
+        moved = new_mean * direction + xp.fft.irfftn(modes, phi.shape[1 : 1 + len(axes)], axes)
+        log_det, leads_back = self.log_volumes[goal] - self.log_volumes[source], self.nearest(moved) == goal
+        if phi.ndim > self.log_widths.ndim:  # M keeps its direction, so across that it is stretched as its length is
+            of_zero_mode = log_stretch.reshape(len(phi), -1)[:, 0]
+            growth = (new_mean.ravel() + xp.exp(of_zero_mode) * (level - old_mean).ravel()) / level.ravel()
+            log_det += (phi.shape[-1] - 1) * (log_det - of_zero_mode + xp.log(abs(growth)))
+            leads_back &= growth > 0
+        return moved, xp.where(leads_back, log_det, -np.inf)
 
 
 class Barriers(NamedTuple):
@@ -66,11 +83,11 @@ class Landscape(NamedTuple):
         """Return how each chain starts: in one of the wells, or with the last two numbers, disordered or ordered."""
         return np.arange(chains) % (len(self.fits) + 2)
 
-    def starting_fields(self, rng: np.random.Generator, chains: int) -> Float[np.ndarray, "chain *lattice"]:
+    def starting_fields(self, rng: np.random.Generator, chains: int) -> Float[np.ndarray, "chain *field"]:
         disordered = len(self.fits)
 
         def field(start: int) -> np.ndarray:
-            noise = rng.normal(size=(1, *self.free.shape))
+            noise = rng.normal(size=(1, *self.free.space.field_shape))
             if start < disordered:
                 return self.fits[start].from_noise(noise)
             if start == disordered:  # every site in a well of its own choice
@@ -86,26 +103,35 @@ def explore(theory: Theory, free: FreeField | None = None) -> Landscape:
     """Find a theory's wells. `free` spares the fit of its nearest free field, if that is known."""
     free = free or fit_free_field(theory)
     mirrored = [free, replace(free, mean=-free.mean)]
-    terms = theory.terms
+    terms, is_vector, line = theory.terms, theory.space.is_vector, theory.first_component()
     if terms is not None and _is_quartic(terms):
-        barriers = Barriers(exact_local_action(terms, theory.shape), np.zeros(1), None, np.array(True))
+        local = exact_local_action(terms, theory.space)
+        barriers = Barriers(local.embedded() if is_vector else local, np.zeros(1), None, np.array(True))
         return Landscape(barriers, mirrored, free)
 
-    action, even = theory.host_action(), theory.symmetry.even
+    action, even = line.host_action(), theory.symmetry.even
     positions, span = _minima(action, theory.shape)
-    local = fit_local_action(theory, positions[0], span) if terms is None else exact_local_action(terms, theory.shape)
-    midpoints = [(a + b) / 2 for a, b in itertools.combinations(positions, 2)]
+    local = fit_local_action(line, positions[0], span) if terms is None else exact_local_action(terms, theory.space)
+    midpoints = [(a + b) / 2 for a, b in itertools.combinations(positions, 2) if not is_vector]
     centres = np.unique(np.round(np.array([0.0, *midpoints]) / free.rms, 2)) * free.rms  # near ones count once
-    if len(positions) == 1 or (len(positions) == 2 and even):
+    if is_vector:  # a well is then a ring, which the line of the first component cuts twice
+        positions = _distinct(np.abs(positions), free.rms)
+    if len(positions) == 1 or (len(positions) == 2 and even and not is_vector):
         fits, wells = mirrored if even else [free], None
     else:
         fits = [fit_free_field(theory, position) for position in positions]
+        fits = [replace(fit, mean=abs(fit.mean)) for fit in fits] if is_vector else fits
         wells = Wells.of(fits)
-    landscape = Landscape(Barriers(local, centres, wells, np.array(False)), fits, free)
-    phi = landscape.starting_fields(np.random.default_rng(0), len(fits) + 2)
+    barriers = Barriers(local.embedded() if is_vector else local, centres, wells, np.array(False))
+    phi = Landscape(barriers, fits, free).starting_fields(np.random.default_rng(0), len(fits) + 2)
+    phi = phi[..., 0] if is_vector else phi
     with np.errstate(all="ignore"):
         faithful = np.ptp(action(phi) - local.action(phi)) < 1  # so the true action rejects few moves
-    return landscape._replace(barriers=landscape.barriers._replace(faithful=np.array(faithful)))
+    return Landscape(barriers._replace(faithful=np.array(faithful)), fits, free)
+
+
+def _distinct(radii: np.ndarray, size: float) -> list[float]:
+    return [float(r) for k, r in enumerate(radii) if (abs(radii[:k] - r) > _SAME_RING * size).all()]
 
 
 def _is_quartic(terms: Terms) -> bool:

@@ -70,19 +70,22 @@ def ahead(f: Any, offset: Offset) -> Any:
 
 def behind(f: Any, offset: Offset) -> Any:
     """Return f(x − offset) at every x."""
-    return ahead(f, tuple(-step for step in offset))
+    return ahead(f, opposite(offset))
+
+
+def opposite(offset: Offset) -> Offset:
+    return tuple(-step for step in offset)
+
+
+def forwards(offset: Offset) -> Offset:
+    """Return that one of an offset and its opposite whose first step is positive."""
+    return max(offset, opposite(offset))
 
 
 def longest_axes(shape: Shape) -> list[int]:
-    """Return the axes along which correlators are measured."""
     return [axis for axis, side in enumerate(shape) if side == max(shape)]
-
-
-def momenta(shape: Shape) -> np.ndarray:
-    """Return every lattice momentum in FFT order, as (mode, axis)."""
-    return 2 * np.pi * coordinates(shape) / shape
 
 
 def momentum_squared(shape: Shape) -> np.ndarray:
     """Return p̂² = Σ_μ 4 sin²(p_μ/2) at every lattice momentum, in the lattice's shape."""
-    return (4 * np.sin(momenta(shape) / 2) ** 2).sum(1).reshape(shape)
+    return (4 * np.sin(np.pi * coordinates(shape) / shape) ** 2).sum(1).reshape(shape)

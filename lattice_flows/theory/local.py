@@ -7,10 +7,13 @@ move that is built on the fit is accepted or rejected with the true action.
 
 Reflecting a set of sites about a centre c, φ → 2c − φ, changes no link inside the set. So it costs the change of U
 on each of its sites, and 4 w (φ(x) − c)(φ(y) − c) on each link that leaves it.
+
+With several components, we reflect the component along some direction n. That is a field of one component with the same
+links (Wolff, 1989). Of its potential only the external field's term changes, whose *tilt* is n's first component.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -21,6 +24,7 @@ from numpy.polynomial import chebyshev, polynomial
 from lattice_flows.device.arrays import batch_last, site_sum
 from lattice_flows.theory.base import Theory
 from lattice_flows.theory.lattice import Offset, Shape, ahead, behind, offsets_by_distance, shortest
+from lattice_flows.theory.space import Space
 from lattice_flows.theory.terms import Terms
 
 SiteValues = Float[Any, "*lattice batch"]
@@ -46,31 +50,40 @@ class LocalAction:
             total = total * f + self.coefficients[power]
         return total
 
-    def action(self, phi: Float[Any, "batch *lattice"]) -> Float[Any, " batch"]:
+    def action(self, phi: Float[Any, "batch *lattice"], tilt: Any = 1) -> Float[Any, " batch"]:
         f = batch_last(phi)
         links = sum(self.link_weights[k] * (ahead(f, offset) - f) ** 2 for k, offset in enumerate(self.offsets))
-        return site_sum(links + self.potential(f))
+        return site_sum(links + tilt * self.potential(f))
 
     def link_costs(self, f: SiteValues, centre: Any) -> list[SiteValues]:
         """Return, for each offset, what the link from x to x + offset costs if just one of its ends is reflected."""
         return [4 * self.link_weights[k] * (f - centre) * (ahead(f, o) - centre) for k, o in enumerate(self.offsets)]
 
-    def potential_costs(self, f: SiteValues, centre: Any) -> SiteValues:
+    def potential_costs(self, f: SiteValues, centre: Any, tilt: Any = 1) -> SiteValues:
         """Return the change of U at each site if it is reflected."""
-        return self.potential(2 * centre - f) - self.potential(f)
+        return tilt * (self.potential(2 * centre - f) - self.potential(f))
 
-    def site_costs(self, f: SiteValues, centre: Any) -> SiteValues:
+    def site_costs(self, f: SiteValues, centre: Any, tilt: Any = 1) -> SiteValues:
         """Return the change of S if one site alone is reflected, for each site."""
         links = zip(self.link_costs(f, centre), self.offsets, strict=True)
-        return sum((cost + behind(cost, offset) for cost, offset in links), self.potential_costs(f, centre))
+        return sum((cost + behind(cost, offset) for cost, offset in links), self.potential_costs(f, centre, tilt))
+
+    def embedded(self) -> LocalAction:
+        """Return that of a reflected component, given that of the first. Any higher odd power makes it a fit."""
+        return replace(
+            self, coefficients=self.coefficients[:2], fitted=bool(self.fitted or self.coefficients[3::2].any())
+        )
 
 
-def exact_local_action(terms: Terms, shape: Shape) -> LocalAction:
-    on_every_site = (-1, *[1] * len(shape), 1)
-    links = terms.links_on(shape)
+def exact_local_action(terms: Terms, space: Space) -> LocalAction:
+    def stacked(values: list[Any]) -> np.ndarray:
+        one_site = np.zeros([1] * (len(space.shape) + 1))
+        return np.stack(np.broadcast_arrays(one_site, *values))[1:]
+
+    terms = terms.sitewise(space)
+    links = terms.links_on(space.shape)
     coefficients = [terms.potential.get(power, 0.0) for power in range(max(terms.potential) + 1)]
-    weights = np.array(list(links.values()), float)
-    return LocalAction(weights.reshape(on_every_site), np.reshape(coefficients, on_every_site), tuple(links))
+    return LocalAction(stacked(list(links.values())), stacked(coefficients), tuple(links))
 
 
 def fit_local_action(theory: Theory, position: float, span: tuple[float, float]) -> LocalAction:

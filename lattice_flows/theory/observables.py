@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.theory.base import Symmetry, Theory
-from lattice_flows.theory.measurements import FieldBatch, magnetization, structure_factor
+from lattice_flows.theory.measurements import FieldBatch, magnetization, magnetization2, structure_factor
+from lattice_flows.theory.phi4 import VARYING_PARTS
 from lattice_flows.theory.terms import Terms
 
 Columns = Mapping[str, np.ndarray]
@@ -41,7 +42,7 @@ class Measured(Averaged):
 
     of_fields: Callable[[FieldBatch], Any]
     odd_part: Callable[[Columns, Terms], np.ndarray] | None = None  # None if it is even in the field
-    exact_mean: float | None = None  # if an identity fixes it; it then tests the chains
+    exact_mean: float | None = None  # for each component, if an identity fixes it; it then tests the chains
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Derived:
     of_means: Callable[[Mapping[str, float], Observables], float]
     _: KW_ONLY
     is_square_root: bool = False  # its error is then far from Gaussian near zero
-    why_none: Callable[[Symmetry], str | None] = lambda _: None
+    why_none: Callable[[Observables], str | None] = lambda _: None
 
 
 def moment_name(power: int) -> str:
@@ -68,16 +69,33 @@ def moment_name(power: int) -> str:
     return "magnetization" if power == 1 else f"phi{power}"
 
 
-def potential_density(o: Columns, potential: Mapping[int, float]) -> Any:
-    """Return Σ c_n φⁿ for each site, on average, from the measured moments."""
-    return sum(value * o[moment_name(power)] for power, value in potential.items())
+def odd_density(o: Columns, terms: Terms) -> Any:
+    """Return the odd part of some terms for each site, on average, from what was measured."""
+    odd = terms.odd()
+    varying = sum(o[VARYING_PARTS[power]] for power in odd.varying)
+    return sum(value * o[moment_name(power)] for power, value in odd.potential.items()) + varying
+
+
+def _own_value(name: str) -> Callable[[Columns, Terms], np.ndarray]:
+    return lambda o, terms: o[name]
 
 
 @cache  # compiled code is reused only for the very same functions
 def _moment(power: int, *, slow: bool = False) -> Measured:
-    name = moment_name(power)
-    odd_part = (lambda o, terms: o[name]) if power % 2 else None
-    return Measured(name, lambda batch: batch.mean(batch.sites**power), odd_part=odd_part, slow=slow)
+    odd_part = _own_value(moment_name(power)) if power % 2 else None
+    return Measured(moment_name(power), lambda batch: batch.mean(batch.power(power)), odd_part=odd_part, slow=slow)
+
+
+@cache
+def _part(name: str) -> Measured:
+    odd_part = _own_value(name) if name == VARYING_PARTS[1] else None
+    return Measured(name, lambda batch: batch.parts[name] / batch.volume, odd_part=odd_part, reported=False)
+
+
+def _why_no_length(of: Observables) -> str | None:
+    if of.symmetry.homogeneous and of.theory.space.twisted_axes:
+        return "an antiperiodic field has no mode of zero momentum; see the effective mass"
+    return of.symmetry.why_no_length
 
 
 def _correlation_length(o: Mapping[str, float], of: Observables) -> float:
@@ -90,48 +108,49 @@ def _correlation_length(o: Mapping[str, float], of: Observables) -> float:
 
 
 STANDARD: tuple[Measured | Drawwise | Derived, ...] = (  # in the order of printing
-    Measured("magnetization", lambda batch: magnetization(batch.phi), odd_part=lambda o, terms: o["magnetization"]),
-    Drawwise("abs_magnetization", lambda o: abs(o["magnetization"]), slow=True),
+    Measured("magnetization", lambda b: magnetization(b.phi, b.space)[0], odd_part=_own_value("magnetization")),
     Drawwise("magnetization2", lambda o: o["magnetization"] ** 2, reported=False),
-    Drawwise("magnetization4", lambda o: (o["magnetization"] ** 2) ** 2, reported=False),
+    Drawwise("abs_magnetization", lambda o: abs(o["magnetization"]), slow=True),
+    Drawwise("magnetization4", lambda o: o["magnetization2"] ** 2, reported=False),
     Drawwise("positive", lambda o: o["magnetization"] > 0, reported=False, with_mirror_image=False),
     _moment(2, slow=True),
     _moment(4),
-    Measured(
-        "action_density",
-        lambda batch: batch.action / batch.volume,
-        odd_part=lambda o, terms: potential_density(o, terms.odd()),
-        slow=True,
-    ),
+    Measured("action_density", lambda batch: batch.action / batch.volume, odd_part=odd_density, slow=True),
     Derived("chi", lambda o, of: of.theory.volume * o["magnetization2"]),
     Derived("chi_abs", lambda o, of: of.theory.volume * (o["magnetization2"] - o["abs_magnetization"] ** 2)),
     Derived("binder", lambda o, of: 1 - o["magnetization4"] / (3 * o["magnetization2"] ** 2)),
-    Derived("xi", _correlation_length, is_square_root=True, why_none=lambda symmetry: symmetry.why_no_length),
-    Measured("structure_factor", lambda batch: structure_factor(batch.phi)),
+    Derived("xi", _correlation_length, is_square_root=True, why_none=_why_no_length),
+    Measured("structure_factor", lambda batch: structure_factor(batch.phi, batch.space)),
     Measured(
         "schwinger_dyson",
         lambda batch: batch.virial / batch.volume,
-        odd_part=lambda o, terms: potential_density(o, terms.virial().odd()),
+        odd_part=lambda o, terms: odd_density(o, terms.virial()),
         exact_mean=1.0,
     ),
 )
+_OF_VECTORS = {  # M is then a vector, of which `magnetization` is the first component
+    "magnetization2": Measured("magnetization2", lambda b: magnetization2(b.phi, b.space), reported=False),
+    "abs_magnetization": Drawwise("abs_magnetization", lambda o: np.sqrt(o["magnetization2"]), slow=True),
+}
 
 
 class Observables:
-    """Those of one theory: the standard ones, and the moment of any other power in its action, for reweighting."""
+    """Those of one theory: the standard ones, and what reweighting needs of its action besides."""
 
     def __init__(self, theory: Theory) -> None:
         self.theory: Theory = theory
         self._terms = theory.terms or Terms()
         standard = {entry.name for entry in STANDARD}
         moments = [_moment(power) for power in sorted(self._terms.potential) if moment_name(power) not in standard]
-        entries = [*STANDARD, *moments]
+        entries = [_OF_VECTORS.get(entry.name, entry) if theory.space.is_vector else entry for entry in STANDARD]
+        entries += [*moments, *map(_part, theory.part_names)]
         self.names = [entry.name for entry in entries]
         self._drawwise = [entry for entry in entries if isinstance(entry, Drawwise)]
         self.measured = [entry for entry in entries if isinstance(entry, Measured)]
         self.derived = [entry for entry in entries if isinstance(entry, Derived)]
         self.slow = [entry.name for entry in entries if isinstance(entry, Averaged) and entry.slow]
-        self.odd_moments = [moment_name(power) for power in sorted({1, *self._terms.odd()})]
+        self.odd_moments = [moment_name(power) for power in sorted({1, *self._terms.odd().potential})]
+        self.odd_moments += [VARYING_PARTS[power] for power in self._terms.odd().varying]
         self.reported = [entry.name for entry in entries if isinstance(entry, Derived) or entry.reported]
 
     @cached_property
@@ -161,7 +180,7 @@ class Observables:
 
     def signs_averaged(self, plain: Columns) -> dict[str, np.ndarray]:
         """Return all the columns, averaged over φ and −φ if the action is known to have odd terms."""
-        return {**plain, **self.over_both_signs(plain)} if self._terms.odd() else dict(plain)
+        return dict(plain) if self._terms.is_even else {**plain, **self.over_both_signs(plain)}
 
     def over_both_signs(self, plain: Columns) -> dict[str, np.ndarray]:
         """Return the standard columns that φ → −φ may change, averaged over the two."""
@@ -169,7 +188,7 @@ class Observables:
         mirrored = {name: plain[name] - 2 * part for name, part in odd.items()}
         drawwise = self.drawwise({**plain, **mirrored})
         mirrored |= {e.name: drawwise[e.name] for e in self._drawwise if e.with_mirror_image and e.name in plain}
-        share = (1 + np.tanh(self.theory.volume * potential_density(plain, self._terms.odd()))) / 2
+        share = (1 + np.tanh(self.theory.volume * odd_density(plain, self._terms))) / 2
         return {
             name: plain[name] + share * np.subtract(image, plain[name], dtype=float) for name, image in mirrored.items()
         }

@@ -51,7 +51,9 @@ def train(
     settings = with_shipped_start(theory, settings) if flow is None else settings
     start_from = start_from if isinstance(start_from, Model) else settings.train.parent
     parent = start_from if isinstance(start_from, Model | None) else load_parent(start_from, theory)
-    settings = defaults.resolve(theory, settings, Parent(parent.theory.shape, parent.settings.flow) if parent else None)
+    settings = defaults.resolve(
+        theory, settings, Parent.of_stored(parent.settings.with_theory(parent.theory)) if parent else None
+    )
     if flow is not None:
         settings = settings.replace(flow=FlowSettings())
     check_resources(theory, settings, Path(), new_draws=0)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from lattice_flows.config.reading import read_values
@@ -14,6 +15,7 @@ from lattice_flows.storage.atomic import atomic, keep_original
 from lattice_flows.storage.attributes import PATH_KEYS
 from lattice_flows.storage.pieces import CONFIG
 from lattice_flows.theory import Theory
+from lattice_flows.theory.site_values import digest_of
 
 _HEADER = "# The configuration of this run, with every value resolved.\n"
 
@@ -30,6 +32,11 @@ def write_config(folder: Path, theory: Theory, settings: Settings) -> None:
     values = settings.with_theory(theory)
     for key in values["train"].keys() & PATH_KEYS:
         values["train"][key] = _seen_from(folder, values["train"][key])
+    for key, value in theory.values.items():
+        if isinstance(value, np.ndarray):  # the digest in its name keeps it apart from any file of the user's
+            values["theory"][key] = f"{key}-{digest_of(value)}.npy"
+            with atomic(folder / values["theory"][key]) as stream:
+                np.save(stream, value)
     if path.exists() and not _is_our_config(path):
         keep_original(path)
     with atomic(path) as stream:

@@ -14,7 +14,7 @@ from lattice_flows.storage import Ensemble, hdf5
 from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.attributes import EnsembleAttributes
 from lattice_flows.storage.files import write_attributes
-from lattice_flows.storage.layout import AUTOCORRELATION, CORRELATORS, DIAGNOSTICS, ESTIMATES, TIMES
+from lattice_flows.storage.layout import AUTOCORRELATION, CORRELATORS, DIAGNOSTICS, ESTIMATES, PROFILES, TIMES
 
 
 def write_ensemble(
@@ -47,6 +47,7 @@ def _results(analysis: Analysis) -> dict[str, Any]:
     groups = {
         ESTIMATES: {name: [e.mean, e.error] for name, e in analysis.items()},
         CORRELATORS: {name: list(curve) for name, curve in analysis.correlators.curves().items()},
+        PROFILES: {name: list(curve) for name, curve in analysis.profiles.curves().items()},
         DIAGNOSTICS: {name: value for name, value in analysis.diagnostics.items() if isinstance(value, int | float)},
         AUTOCORRELATION: analysis.autocorrelation,
         TIMES: {name: [e.tau_int, e.tau_int_error] for name, e in analysis.items()},

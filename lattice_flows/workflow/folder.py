@@ -1,5 +1,6 @@
 """What a run's folder holds, and whether a configuration agrees with that."""
 
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,10 +94,15 @@ class Folder(NamedTuple):
                 there[f"train.{key}"] = given if Path(given).samefile(recorded) else recorded
         left_open = [key for key in _FOUND_BY_RUNNING if key not in here]
         return [
-            f"{key} is {there.get(key, 'unset')} there and {here.get(key, 'unset')} here"
+            f"{key} is {_brief(there.get(key, 'unset'))} there and {_brief(here.get(key, 'unset'))} here"
             for key in {**there, **here}
             if there.get(key) != here.get(key) and key not in (*_FREE, *left_open)
         ]
+
+
+def _brief(value: Any) -> str:
+    """Site values would fill the screen."""
+    return textwrap.shorten(str(value), 160)
 
 
 def _training(folder: Path, *, must_be_ours: bool) -> Any:

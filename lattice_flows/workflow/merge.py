@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
 from lattice_flows.storage import Ensemble, load_ensemble
@@ -46,7 +48,7 @@ def merge(sources: Sequence[Source], out: str | Path) -> Analysis:
 
 def _check_pair(a: Ensemble, b: Ensemble) -> None:
     if a.attrs.theory != b.attrs.theory:
-        raise ValueError(f"{a.name} is of {a.attrs.theory} but {b.name} of {b.attrs.theory}; merge takes one theory")
+        raise ValueError(f"{a.name} is of {a.theory!r} but {b.name} of {b.theory!r}; merge takes one theory")
     if a.audit.signature is not None and b.audit.signature is not None and not a.audit.is_of(b.audit.signature[0]):
         raise ValueError(f"{a.name} and {b.name} have actions of one name that differ; merge takes one theory")
     if shared := set(a.attrs.seeds) & set(b.attrs.seeds):
@@ -54,6 +56,10 @@ def _check_pair(a: Ensemble, b: Ensemble) -> None:
             f"{a.name} and {b.name} were both drawn with seed {shared.pop()}, so they repeat one random stream; "
             "give each run its own seed"
         )
+    stored, other = (one.attrs.signatures or {} for one in (a, b))
+    for name in stored.keys() & other.keys():
+        if not np.allclose(stored[name], other[name], 1e-6, 0, equal_nan=True):
+            raise ValueError(f"{a.name} and {b.name} have functions of the name {name!r} that differ")
     if differing := set(a.observables) ^ set(b.observables):
         raise ValueError(f"only one of {a.name} and {b.name} has the observable {differing.pop()!r}")
 

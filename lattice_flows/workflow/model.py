@@ -16,6 +16,7 @@ from lattice_flows.flows.base import Flow
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.variables import assign
 from lattice_flows.records import by_path
+from lattice_flows.sampling.recording import OwnObservables
 from lattice_flows.sampling.results import Audit
 from lattice_flows.storage import files
 from lattice_flows.storage.attributes import Attributes, ModelAttributes
@@ -24,6 +25,7 @@ from lattice_flows.storage.layout import AUDIT, CONSTANTS, HISTORY, WEIGHTS, ZER
 from lattice_flows.theory import StoredAction, Theory
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import shape_text
+from lattice_flows.workflow.own_functions import signatures
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -69,7 +71,9 @@ class Model:
         return f"<Model, {kind} with ESS {self.ess:.1%}: {self.theory.formula}>"
 
 
-def described(theory: Theory, settings: Settings, training_seconds: float) -> Attributes:
+def described(
+    theory: Theory, settings: Settings, training_seconds: float, own: OwnObservables | None = None
+) -> Attributes:
     """Return the attributes that every file has."""
     symmetry = theory.symmetry
     return Attributes(
@@ -82,6 +86,7 @@ def described(theory: Theory, settings: Settings, training_seconds: float) -> At
         versions=versions(),
         devices=devices_in_use(),
         training_seconds=training_seconds,
+        signatures=signatures(theory, own or {}) or None,
     )
 
 
@@ -117,8 +122,12 @@ def load_model(source: str | Path, *, theory: Theory | None = None) -> Model:
     if theory is None and isinstance(model.theory, StoredAction):
         raise ValueError(f"{path} is for the custom action {model.theory.name!r}; pass that as `theory`")
     if theory is not None and model.theory is not theory:
-        raise ValueError(f"{path} is for {model.theory.to_dict()}, not {theory.to_dict()}")
+        raise ValueError(f"{path} is for {_in_words(model.theory)}, not {_in_words(theory)}")
     return model
+
+
+def _in_words(theory: Theory) -> str:
+    return f"{theory.formula} on {shape_text(theory.shape)}"
 
 
 def load_parent(source: str | Path, theory: Theory | None) -> Model:

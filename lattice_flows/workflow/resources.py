@@ -1,5 +1,6 @@
 """Refusing at once a job that cannot fit the memory or the free disk."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ DRAWS_PER_STATE = 4
 _SERIES_BYTES_PER_DRAW = 96  # seven doubles, five singles and the fates, with room for the file's own tables
 # Estimates, in bytes for each site of each chain
 _STATE_BYTES = 12  # the field, and the sums of its Fourier modes
+_SNAPSHOT_BYTES = 20  # the further sums of a theory with profiles, several components or a twist
 _PROPOSAL_BYTES = 24  # while the flow updates it
 _MOVE_BYTES = 120  # while the reference moves do
 _PLANNING_BYTES = 16  # for each site and each of its neighbours, while a flow's plan is made
@@ -23,15 +25,16 @@ _PLANNING_BYTES = 16  # for each site and each of its neighbours, while a flow's
 def check_resources(theory: Theory, settings: Settings, folder: Path, *, new_draws: int) -> None:
     sample, new_draws = settings.sample, max(new_draws, 0)
     chains = sample.chains or CHAINS
-    state = _STATE_BYTES * chains * theory.volume
-    draw = _SERIES_BYTES_PER_DRAW + (4 * theory.volume / (sample.thin or 1) if sample.fields else 0)
+    size, is_wider = math.prod(theory.field_shape), theory.terms is None or bool(theory.labels)
+    state = (_STATE_BYTES + is_wider * _SNAPSHOT_BYTES) * chains * size
+    draw = _SERIES_BYTES_PER_DRAW + (4 * size / (sample.thin or 1) if sample.fields else 0)
 
     own = chains * (_MOVE_BYTES if sample.chosen and sample.chosen.uses_reference_moves else _PROPOSAL_BYTES)
-    working = max(own, AuditSize.of(theory.volume).chains * _MOVE_BYTES)
+    working = max(own, AuditSize.of(size).chains * _MOVE_BYTES)
     neighbours = sum(int(np.max(sizes[0])) for sizes in (settings.flow.neighbours, settings.flow.far) if sizes)
     planning = _PLANNING_BYTES * neighbours if sample.needs_flow else 0
     waiting = 2 * min(DRAWS_PER_STATE * state, new_draws * draw)  # to be saved, which copies them once
-    memory, limit = theory.volume * (working + planning) + 2 * state + waiting, memory_limit()
+    memory, limit = size * working + theory.volume * planning + 2 * state + waiting, memory_limit()
     if memory > limit:
         raise MemoryError(
             f"{chains} chains on {theory.volume:,} sites need {memory / 1e9:.3g} GB of memory, and this job may use "

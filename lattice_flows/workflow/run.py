@@ -1,6 +1,6 @@
 """A whole run in a folder: train, sample and analyze, or whatever of that is still to do."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.summary import analyze
+from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode, with_couplings
 from lattice_flows.config.reading import ConfigSource, parse, read_values
 from lattice_flows.config.settings import Settings
+from lattice_flows.storage.layout import check_name, reserved_names
 from lattice_flows.storage.pieces import CHECKPOINT, MODEL
+from lattice_flows.theory import CustomAction
 from lattice_flows.workflow.config_file import write_config
 from lattice_flows.workflow.folder import Folder, remove_checkpoint
 from lattice_flows.workflow.job import Job
@@ -22,14 +25,21 @@ if TYPE_CHECKING:
 
 
 def run(
-    config: ConfigSource, *overrides: str, out: str | Path, time_limit: float | None = None, progress: bool = True
+    config: ConfigSource,
+    *overrides: str,
+    out: str | Path,
+    action: Function | None = None,
+    observables: Mapping[str, Function] | None = None,
+    time_limit: float | None = None,
+    progress: bool = True,
 ) -> Analysis:
     """Do what `lattice-flows run` does, and return the analysis.
 
-    `config` is a TOML file, a preset's name or a mapping. After `time_limit` seconds the run saves its work and
-    raises `Interrupted`.
+    `config` is a TOML file, a preset's name, a mapping or a theory. `action` and `observables` are functions of your
+    own, of one field and of couplings. After `time_limit` seconds the run saves its work and raises `Interrupted`.
     """
-    analysis = Run(config, overrides, Path(out)).execute(Job(progress, time_limit))
+    own = OwnCode(action, observables or {})
+    analysis = Run(config, overrides, Path(out), own=own).execute(Job(progress, time_limit))
     assert analysis is not None
     return analysis
 
@@ -37,11 +47,30 @@ def run(
 class Run:
     """Creating a run checks all that it can, and changes nothing on disk. JAX is imported only if there is work."""
 
-    def __init__(self, config: ConfigSource, overrides: Iterable[str], folder: Path, stage: Stage = "run") -> None:
-        self.theory, self._given = parse(read_values(config, overrides))
+    def __init__(
+        self,
+        config: ConfigSource,
+        overrides: Iterable[str],
+        folder: Path,
+        stage: Stage = "run",
+        own: OwnCode = NO_OWN_CODE,
+    ) -> None:
+        self.theory, self._given = parse(read_values(config, overrides), own.action)
         self.folder, self._stage = folder.expanduser(), stage
+        for name in own.observables:
+            check_name(name, reserved_names(self.theory))
+        self._observables = {name: with_couplings(name, f, self.theory.values) for name, f in own.observables.items()}
         self._seen = Folder.at(self.folder)
         self.tasks = tasks_in(self._seen, self.theory, self._given, stage)
+        if self._observables or isinstance(self.theory, CustomAction):
+            self._check_own_functions()
+
+    def _check_own_functions(self) -> None:
+        from lattice_flows.workflow.own_functions import check_unchanged, signatures
+
+        now = signatures(self.theory, self._observables)
+        for attrs in filter(None, (self._seen.training, self._seen.sampling)):
+            check_unchanged(self.folder, attrs.signatures or {}, now)
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0, *, together: bool = False) -> Analysis | None:
         """Do the work. `start` starts JAX and returns the process's rank; `together` says that there are others."""
@@ -92,7 +121,9 @@ class Run:
             remove_checkpoint(self.folder)
         if not self.tasks.samples:
             return None
-        return Sampling(self.folder, self.theory, model, job, {}).run(settings, record=partial(self._record, job))
+        return Sampling(self.folder, self.theory, model, job, self._observables).run(
+            settings, record=partial(self._record, job)
+        )
 
     def _train(self, job: Job) -> Model:
         from lattice_flows.workflow.model import load_parent

@@ -74,6 +74,7 @@ class Sampling:
         self, folder: Path, theory: Theory, model: Model | None, job: Job, own_observables: OwnObservables
     ) -> None:
         self._folder, self._theory, self._model, self._job = folder, theory, model, job
+        self._own = own_observables
         self._flow: Any = model.flow if model else None
         self._fingerprint = model.fingerprint if model else ""
         self._training_seconds = model.training_seconds if model else 0.0
@@ -124,9 +125,12 @@ class Sampling:
     def _check_extensible(self, earlier: _Earlier) -> None:
         if earlier.attrs.model != self._fingerprint:
             raise ValueError(f"{earlier.path} was drawn with another model than the folder now holds; use a new folder")
-        if own := earlier.observables - {entry.name for entry in self._definitions.measured}:
+        own = earlier.observables - {entry.name for entry in self._definitions.measured}
+        if differing := own ^ self._own.keys():
+            name = differing.pop()
+            fix = "give it with --observable, or " if name in own else ""
             raise ValueError(
-                f"{earlier.path} has your own observable {own.pop()!r}, so it cannot be extended; use a new folder"
+                f"{earlier.path} has {'your own' if name in own else 'no'} observable {name!r}; {fix}use a new folder"
             )
 
     @cached_property
@@ -157,7 +161,7 @@ class Sampling:
         """Fill the keys that depend on the algorithm and on the devices."""
         chosen = {
             "chains": default_chains(sample.draws, busy_chains()),
-            "batch": sampling_batch(self._theory.volume),
+            "batch": sampling_batch(math.prod(self._theory.field_shape)),
             "thermalization": algorithm.thermalization(self._model.ess if self._model else 0.0),
         }
         return sample.replace(algorithm=algorithm.name).filled(chosen)
@@ -199,7 +203,7 @@ class Sampling:
     def _attributes(self, settings: Settings) -> EnsembleAttributes:
         assert settings.sample.thin
         return EnsembleAttributes(
-            **described(self._theory, settings, self._training_seconds),
+            **described(self._theory, settings, self._training_seconds, self._own),
             algorithm=settings.sample.algorithm,
             model=self._fingerprint,
             seeds=[settings.seed],

@@ -3,17 +3,19 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lattice_flows.analysis.scaling import Scan
+from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode
 from lattice_flows.config.reading import ConfigSource, parse, read_values
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage.pieces import MODEL
-from lattice_flows.theory import Phi4
+from lattice_flows.theory import Theory
+from lattice_flows.theory.kinetic import Link
 from lattice_flows.workflow.folder import Folder
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.run import Run
@@ -23,23 +25,35 @@ _MAX_POINTS = 10_000  # more are a slip, such as a list where a shape was meant
 
 
 def scan(
-    config: ConfigSource, *overrides: str, out: str | Path, time_limit: float | None = None, progress: bool = True
+    config: ConfigSource,
+    *overrides: str,
+    out: str | Path,
+    action: Function | None = None,
+    observables: Mapping[str, Function] | None = None,
+    time_limit: float | None = None,
+    progress: bool = True,
 ) -> Scan:
     """Do what `lattice-flows scan` does: a run for every combination of the lists in [theory]."""
-    return Grid(config, overrides, Path(out)).execute(Job(progress, time_limit))
+    return Grid(config, overrides, Path(out), own=OwnCode(action, observables or {})).execute(Job(progress, time_limit))
 
 
 class Grid:
     """Creating a grid checks every point. With `tasks`, this job takes only its share of the points."""
 
     def __init__(
-        self, config: ConfigSource, overrides: Iterable[str], folder: Path, task: int = 0, tasks: int = 1
+        self,
+        config: ConfigSource,
+        overrides: Iterable[str],
+        folder: Path,
+        task: int = 0,
+        tasks: int = 1,
+        own: OwnCode = NO_OWN_CODE,
     ) -> None:
         if not 0 <= task < tasks:
             raise ValueError(f"--task is {task}, but counts from 0 and must be less than --tasks, which is {tasks}")
         self._values, self._folder = read_values(config, overrides), folder.expanduser()
-        theories = [parse(self._values | {"theory": point})[0] for point in _points(self._values.get("theory"))]
-        self._seed = parse(self._values | {"theory": theories[0].to_dict()})[1].seed
+        points = [parse(self._values | {"theory": point}, own.action) for point in _points(self._values.get("theory"))]
+        theories, self._seed, self._own = [theory for theory, _ in points], points[0][1].seed, own
         self._theories = list(dict.fromkeys(sorted(theories, key=lambda theory: theory.volume)))
         self._share = [self._theories[k] for k in np.array_split(np.arange(len(self._theories)), tasks)[task]]
         for theory in self._share:
@@ -56,11 +70,11 @@ class Grid:
                 update_table(self._folder, self._theories)
         return update_table(self._folder, self._theories)
 
-    def _run(self, theory: Phi4) -> Run:
+    def _run(self, theory: Theory) -> Run:
         folder, train = point_folder(self._folder, theory), dict(self._values.get("train", {}))
         # With one seed for all, neighbouring points would share their noise, and a fit would take it for signal.
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {folder.name}".encode()).digest()[:6])
-        values = self._values | {"theory": theory.to_dict(), "seed": seed}
+        values = self._values | {"theory": theory, "seed": seed}
         if Folder.at(folder).config:
             train.pop("start_from", None)  # the folder knows which it was
         elif nearest := self._nearest(theory):
@@ -68,30 +82,45 @@ class Grid:
             shipped = with_shipped_start(theory, parse(values)[1]).train.start_from and not train.get("start_from")
             if nearest.shape == theory.shape or not shipped:
                 train["start_from"] = str(point_folder(self._folder, nearest).absolute())
-        return Run(values | {"train": train}, (), folder)
+        return Run(values | {"train": train}, (), folder, own=self._own)
 
-    def _nearest(self, theory: Phi4) -> Phi4 | None:
+    def _nearest(self, theory: Theory) -> Theory | None:
         """Return the point with a finished model that is nearest in size, and then in the terms of its action."""
 
-        def distance(other: Phi4) -> tuple[float, float]:
-            links, potential = other.terms.plus(theory.terms, times=-1)
-            return abs(math.log(other.volume / theory.volume)), math.hypot(*links.values(), *potential.values())
+        def distance(other: Theory) -> tuple[float, ...]:
+            if other.terms and theory.terms:
+                links, potential, _ = other.terms._replace(varying={}).plus(theory.terms, times=-1)
+                changes = [*links.values(), *potential.values()]
+            else:
+                changes = [value - other.couplings.get(key, 0) for key, value in theory.couplings.items()]
+            return abs(math.log(other.volume / theory.volume)), other.labels != theory.labels, math.hypot(*changes)
 
         if self._values.get("train", {}).get("steps") == 0:  # every point uses the given model as it is
             return None
         suitable = (other for other in self._theories if len(other.shape) == len(theory.shape))
+        suitable = (other for other in suitable if other.space.components == theory.space.components)
         trained = [other for other in suitable if (point_folder(self._folder, other) / MODEL).exists()]
         return min(trained, key=distance, default=None)
 
 
+def _lists_values(key: str, value: Any) -> bool:
+    """Keys whose one value is a list are scanned as a list of lists. A coupling's nested list is site values."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        return False
+    if key in ("shape", "boundary", "kinetic"):
+        return any(isinstance(entry, list | tuple | np.ndarray) and not isinstance(entry, Link) for entry in value)
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1
+    return not any(isinstance(entry, list) for entry in value)
+
+
 def _points(theory: Any) -> list[Any]:
-    """Return every combination of the keys that are lists; `shape` is one if it lists shapes."""
+    """Return every combination of the keys that list several values."""
     if not isinstance(theory, dict):
         return [theory or {}]
     axes = {}
     for key, value in theory.items():
-        listed = isinstance(value, list | tuple | np.ndarray)
-        axes[key] = list(value) if listed and (key != "shape" or any(np.ndim(v) for v in value)) else [value]
+        axes[key] = list(value) if _lists_values(key, value) else [value]
         if not axes[key]:
             raise ValueError(f"theory.{key} is an empty list; give the values to scan")
     if (count := np.prod([len(values) for values in axes.values()], dtype=float)) > _MAX_POINTS:

@@ -1,17 +1,18 @@
 """The table of a scan's folder, which gains a row for each finished point and keeps those of earlier scans."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lattice_flows.analysis.scaling import TABLE, Scan, load_scan
+from lattice_flows.analysis.scaling import TABLE, Scan, is_label, load_scan
 from lattice_flows.storage.atomic import keep_original
 from lattice_flows.storage.attributes import EnsembleAttributes
 from lattice_flows.storage.files import Reader, attributes_if_ours
 from lattice_flows.storage.layout import reserved_names
 from lattice_flows.storage.pieces import ENSEMBLE
-from lattice_flows.theory import Phi4
+from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.lattice import shape_text
 from lattice_flows.theory.observables import moment_name
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
@@ -20,22 +21,32 @@ Row = dict[str, Any]
 _DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
 
 
-def point_folder(folder: Path, theory: Phi4) -> Path:
-    couplings = [f"{name}={value!r}" for name, value in theory.to_dict().items() if name != "shape"]
-    return folder / "_".join([shape_text(theory.shape), *couplings])
+def point_folder(folder: Path, theory: Theory) -> Path:
+    names = {name: repr(value) for name, value in theory.to_dict().items() if name in theory.couplings} | theory.labels
+    if "kinetic" in names:  # its text is long
+        names["kinetic"] = hashlib.sha256(names["kinetic"].encode()).hexdigest()[:10]
+    parts = (f"{name}={text}".replace(" ", "-") for name, text in names.items())
+    return folder / "_".join([shape_text(theory.shape), *parts])
 
 
-def check_convention(folder: Path, theory: Phi4) -> None:
+def check_convention(folder: Path, theory: Theory) -> None:
     """Raise unless the folder's table, if it has one, can take rows of this theory."""
     rows = _rows_written(folder, theory)
-    if rows and (missing := set(theory.convention.keys) - rows[0].keys()):
+    if rows and _kind(rows[0]["action"]) != _kind(theory.formula):
+        raise ValueError(f"{folder} holds a scan of another action, {_kind(rows[0]['action'])}; use a new folder")
+    needed = theory.convention.keys if isinstance(theory, Phi4) else theory.values
+    if rows and (missing := set(needed) - {column.removesuffix("_values") for column in rows[0]}):
         raise ValueError(f"{folder} holds a scan in a convention without {missing.pop()}; use a new folder")
 
 
-def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
+def _kind(formula: str) -> str:
+    return "φ⁴ theory" if formula.startswith("S = ") else formula.partition(", ")[0]
+
+
+def update_table(folder: Path, theories: Sequence[Theory]) -> Scan:
     """Return the rows of those theories that are finished, and add them to the folder's table."""
 
-    def finished() -> list[Phi4]:
+    def finished() -> list[Theory]:
         return [theory for theory in theories if (point_folder(folder, theory) / ENSEMBLE).exists()]
 
     while done := finished():
@@ -43,7 +54,7 @@ def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
         if earlier is None:  # the user's own file, or one that they have edited
             keep_original(folder / TABLE)
             earlier = [_row(folder, theory) for theory in _finished_before(folder, theories[0])]
-        latest = {_point_of(row): row for row in earlier + rows}
+        latest = {(row["shape"], row["action"]): row for row in earlier + rows}
         Scan(sorted(latest.values(), key=lambda row: row["volume"])).save(folder / TABLE)
         # Another task may have finished a point meanwhile, and this table has then replaced its newer one.
         if finished() == done:
@@ -51,7 +62,7 @@ def update_table(folder: Path, theories: Sequence[Phi4]) -> Scan:
     return Scan([])
 
 
-def _rows_written(folder: Path, like: Phi4) -> list[Row] | None:
+def _rows_written(folder: Path, like: Theory) -> list[Row] | None:
     """Return the rows of the folder's table, or None if that file is not as we wrote it."""
     path = folder / TABLE
     if not path.exists():
@@ -62,26 +73,28 @@ def _rows_written(folder: Path, like: Phi4) -> list[Row] | None:
         return None
     powers = {power for term in FURTHER_TERMS.values() for power in term.terms(like.shape).potential}
     estimates = reserved_names(like) | set(map(moment_name, powers))
-    columns = {"shape", "volume", *COUPLINGS, *_DIAGNOSTICS, "trusted", "problems", "action"}
-    columns |= estimates | {f"{name}_error" for name in estimates}
-    return table.rows if set(table.rows[0]) <= columns and table.to_csv().encode() == path.read_bytes() else None
+    first = next((attributes_if_ours(path, EnsembleAttributes) for path in folder.glob(f"*/{ENSEMBLE}")), None)
+    estimates |= set(first.signatures or () if first else ())  # the user's own observables
+    columns = {"shape", "volume", *COUPLINGS, *like.values, *_DIAGNOSTICS, "trusted", "problems", "action"}
+    columns |= estimates | {f"{name}_error" for name in estimates} | set(filter(is_label, table.rows[0]))
+    is_ours = "action" in table.rows[0] and set(table.rows[0]) <= columns
+    return table.rows if is_ours and table.to_csv().encode() == path.read_bytes() else None
 
 
-def _finished_before(folder: Path, like: Phi4) -> Iterator[Phi4]:
+def _finished_before(folder: Path, like: Theory) -> Iterator[Theory]:
     """Yield the finished points of any earlier scan of this folder in the same convention."""
     for path in sorted(folder.glob(f"*/{ENSEMBLE}")):
         attrs = attributes_if_ours(path, EnsembleAttributes)
-        if attrs and convention_of(attrs.theory) == like.convention:
-            theory = Phi4(**attrs.theory)
+        if attrs and (convention_of(attrs.theory), _kind(attrs.action)) == (
+            convention_of(like.values),
+            _kind(like.formula),
+        ):
+            theory = attrs.stored_theory()
             if path.parent == point_folder(folder, theory):
                 yield theory
 
 
-def _point_of(row: Row) -> tuple[Any, ...]:
-    return row["shape"], *(row.get(name) or 0 for name in COUPLINGS)
-
-
-def _row(folder: Path, theory: Phi4) -> Row:
+def _row(folder: Path, theory: Theory) -> Row:
     with Reader(point_folder(folder, theory) / ENSEMBLE, EnsembleAttributes) as reader:
         analysis = reader.attrs.analysis
     assert analysis is not None
@@ -94,6 +107,7 @@ def _row(folder: Path, theory: Phi4) -> Row:
         "shape": shape_text(theory.shape),
         "volume": theory.volume,
         **theory.couplings,
+        **theory.labels,
         **{name: math.nan if value is None else value for name, value in numbers.items()},
         "trusted": diagnostics["trusted"],
         "problems": " | ".join(diagnostics["problems"]),

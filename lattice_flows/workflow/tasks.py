@@ -90,6 +90,6 @@ def _parent_in_file(name: str | Path) -> Parent:
 def training_ensemble(theory: Theory, source: Source) -> Ensemble:
     """Open the ensemble that `train.ensemble` names, which must have fields of this lattice."""
     ensemble = load_ensemble(source)
-    if ensemble.shape != theory.shape or FIELDS not in ensemble.shapes:
-        raise ValueError(f"train.ensemble: {ensemble.name} holds no fields of the lattice {list(theory.shape)}")
+    if ensemble.theory.field_shape != theory.field_shape or FIELDS not in ensemble.shapes:
+        raise ValueError(f"train.ensemble: {ensemble.name} holds no fields of the shape {list(theory.field_shape)}")
     return ensemble

@@ -1,7 +1,7 @@
 """The training stage: start a flow, train it, and audit it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,15 +23,17 @@ from lattice_flows.sampling.recording import Instruments
 from lattice_flows.storage import Ensemble, files
 from lattice_flows.storage.attributes import CheckpointAttributes
 from lattice_flows.storage.layout import AUDIT_SO_FAR, TRAINER
-from lattice_flows.theory import Theory
+from lattice_flows.theory import StoredAction, Theory
 from lattice_flows.theory.gaussian import FreeField, fit_free_field
 from lattice_flows.theory.landscape import explore
 from lattice_flows.theory.observables import Observables
+from lattice_flows.theory.phases import phase_positions
 from lattice_flows.training.loop import Trainer
 from lattice_flows.training.losses import Loss, forward_kl, reverse_kl
 from lattice_flows.workflow.auditing import pausing
 from lattice_flows.workflow.job import Clock, Interrupted, Job
 from lattice_flows.workflow.model import Model, described, fingerprint_of, flow_arrays, stored_flow
+from lattice_flows.workflow.phases import with_fitted_shares
 
 _MAX_SAMPLE_BYTES = 2**29  # of stored fields to learn from, since every device holds them all
 
@@ -52,7 +54,7 @@ def train_model(
     """
     saved = files.load(checkpoint, CheckpointAttributes) if checkpoint and checkpoint.exists() else None
     clock = Clock(job, saved.attrs.training_seconds if saved else 0.0)
-    settings = settings.replace(train=settings.train.filled({"batch": training_batch(theory.volume)}))
+    settings = settings.replace(train=settings.train.filled({"batch": training_batch(math.prod(theory.field_shape))}))
     as_it_is = parent if settings.train.steps == 0 else None
     if as_it_is and as_it_is.theory == theory and as_it_is.audit.is_of(theory.signature()):
         return replace(as_it_is, settings=settings, training_seconds=clock.seconds, asked_batch=0)
@@ -61,7 +63,7 @@ def train_model(
     if checkpoint and saved:
         flow = stored_flow(checkpoint, saved, free)
     elif flow is None:
-        flow = as_it_is.flow if as_it_is else starting_flow(free, settings, parent)
+        flow = as_it_is.flow if as_it_is else starting_flow(free, settings, parent, _phase_starts(theory, settings))
 
     training = _Training(theory, flow, settings, job, clock, checkpoint, saved)
     if settings.train.steps != 0:
@@ -107,6 +109,7 @@ class _Training:
     def audited(self, free: FreeField) -> Model:
         theory, trainer = self.theory, self._trainer
         flow, steps, history = (trainer.model, trainer.steps, trainer.history) if trainer else (self.start, 0, {})
+        flow = with_fitted_shares(flow, theory, self.settings.seed) if trainer else flow
         self.job.say("auditing the flow with reference chains")
         instruments = Instruments.of(theory, Observables(theory).measured, {})
         begun, pause = self.saved.group(AUDIT_SO_FAR) if self.saved else {}, pausing(self.clock, self._save)
@@ -130,11 +133,22 @@ class _Training:
             files.save(self.checkpoint, files.Content(attrs, flow_arrays(self.start) | progress))
 
 
-def starting_flow(free: FreeField, settings: Settings, parent: Model | None) -> Any:
-    flow = build_flow(free, seed=settings.seed, **settings.flow.to_dict())
+def starting_flow(free: FreeField, settings: Settings, parent: Model | None, phases: Sequence[FreeField] = ()) -> Any:
+    flow = build_flow(free, seed=settings.seed, phase_starts=phases, **settings.flow.to_dict())
     if parent is not None:
-        transfer(parent.flow, flow, scale=free.rms / parent.free.rms)
+        parent_phases = _phase_starts(parent.theory, parent.settings)
+        transfer(parent.flow, flow, scale=(phases or [free])[0].rms / (parent_phases or [parent.free])[0].rms)
     return flow
+
+
+def _phase_starts(theory: Theory, settings: Settings) -> list[FreeField]:
+    """Return a free field for each of several phases. A custom action's are its lowest wells."""
+    count = settings.flow.phases or 1
+    if count == 1 or isinstance(theory, StoredAction):
+        return []
+    fits = [fit_free_field(theory, x) for x in phase_positions(theory.terms)] if theory.terms else explore(theory).fits
+    distinct = [fit for fit in fits if fit.mean >= -fit.rms / 2] or fits  # the sign gives the mirror images
+    return sorted((distinct * count)[:count], key=lambda fit: -fit.rms)
 
 
 def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ensemble | None) -> Trainer:
@@ -142,7 +156,7 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     assert train.batch and train.learning_rate
     weights = sum(variable.size for variable in trained_variables(flow).values())
     optimizer_cost = 2 * weights  # in sites drawn
-    cost = min(train.batch, CPU_TRAINING_BATCH) * theory.volume + optimizer_cost
+    cost = min(train.batch, CPU_TRAINING_BATCH) * math.prod(theory.field_shape) + optimizer_cost
     return Trainer(
         flow,
         _loss(theory, ensemble),
@@ -159,10 +173,13 @@ def _loss(theory: Theory, source: Ensemble | None) -> Loss:
     if source is None:
         return reverse_kl(theory.action_pytree())
     kept = source.kept_shape[1]
-    stride = math.ceil(4 * source.chains * kept * source.volume / _MAX_SAMPLE_BYTES)
+    stride = math.ceil(4 * source.chains * kept * math.prod(theory.field_shape) / _MAX_SAMPLE_BYTES)
     phi = source.fields(np.s_[:, ::stride])
     phi = phi[source.are_kept(phi)]
-    return forward_kl(phi, action=theory.action_pytree(), translate=bool(theory.symmetry.homogeneous))
+    symmetry, space = theory.symmetry, theory.space
+    # A roll takes the components round too, which only O(N) allows.
+    may_roll = symmetry.homogeneous and space.is_periodic and (not space.is_vector or (theory.terms and symmetry.even))
+    return forward_kl(phi, action=theory.action_pytree(), translate=bool(may_roll))
 
 
 def _take_steps(trainer: Trainer, clock: Clock, job: Job, save: Callable[[], None]) -> None:

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from scipy import stats
+from scipy import linalg, stats
 
 from lattice_flows.device import noise
 from lattice_flows.device.compiling import KEEP_BARRIERS
-from lattice_flows.flows import ZeroMode, get_arrays
+from lattice_flows.flows import ZeroMode, get_arrays, multiscale
 from lattice_flows.flows.base import PathSample
 from lattice_flows.flows.build import build_flow
 from lattice_flows.flows.spectrum import Spectrum
@@ -25,6 +25,8 @@ CASES = {
     "multiscale-3d-asymmetric": ((2, 3, 4), dict(symmetric=False, zero_mode_position="latent", bijection=["sinh"])),
     "multiscale-far": ((10, 8), dict(far=[[7, 0], 4], width=[[3, 2], 3], separation=[[4, 2]])),
     "multiscale-wells": ((5, 4), dict(wells=True, far=[3], symmetric=False)),
+    "multiscale-walls": ((9, 8), dict(boundary=["open", "antiperiodic"], final_sites="weighted", far=[3], phases=2)),
+    "multiscale-by-site": ((7, 6), dict(by_site=True, final_sites="none", symmetric=False)),
     "checkerboard-odd-sides": ((3, 5), dict(architecture="checkerboard", zero_mode_position="latent")),
     "checkerboard-4d": ((2, 2, 2, 2), dict(architecture="checkerboard", symmetric=False, bijection=["cubic"])),
 }
@@ -35,8 +37,10 @@ def run(function, *arguments):
         return jax.device_get(jax.jit(function, compiler_options=OPTIONS)(*arguments))
 
 
-def flow_of(shape, dtype=np.float32, **changes):
-    return shaken(build_flow(FreeField(shape, 2.0, 0.5, 0.3), seed=0, **SETTINGS | changes), dtype)
+def flow_of(shape, dtype=np.float32, components=1, **changes):
+    return shaken(
+        build_flow(FreeField(shape, 2.0, 0.5, 0.3, components=components), seed=0, **SETTINGS | changes), dtype
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-3), (np.float64, 1e-9)])
@@ -54,7 +58,7 @@ def test_log_prob_is_the_density_of_sample_and_has_the_symmetry(case, dtype, tol
     assert np.array_equal(mirrored, log_prob) == changes.get("symmetric", True)
 
 
-@pytest.mark.parametrize("changes", [{}, dict(architecture="checkerboard"), dict(wells=True)], ids=str)
+@pytest.mark.parametrize("changes", [{}, dict(architecture="checkerboard"), dict(wells=True), dict(phases=2)], ids=str)
 def test_the_density_integrates_to_one_and_describes_the_samples(changes):
     x, step = np.linspace(-12, 12, 600, retstep=True)
     grid = np.stack(np.meshgrid(x, x), -1).reshape(-1, 2)
@@ -67,6 +71,42 @@ def test_the_density_integrates_to_one_and_describes_the_samples(changes):
     found = np.histogram2d(*phi.clip(-12, 12).T, edges)[0]
     few = expected <= max(100, expected.min())  # χ² needs several counts in each cell
     assert stats.chisquare(*([*cells[~few], cells[few].sum()] for cells in (found, expected))).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_a_vector_flow_is_equivariant_and_its_density_is_that_of_its_jacobian(symmetric, monkeypatch):
+    """A flow for a field in an external one keeps the rotations that leave the first component alone."""
+    shape, rng = (6, 7), np.random.default_rng(0)
+    flow = flow_of(shape, np.float64, 3, symmetric=symmetric, far=[3], bijection=["rational", "sinh"], depth=2)
+    rows = np.asarray(flow.row_of_site[...])
+
+    def from_noise(noise):
+        padded = jnp.zeros((flow.tiers[-1].span.stop, 3, 1)).at[rows].set(noise.reshape(-1, 3, 1))
+        monkeypatch.setattr(multiscale, "normal", lambda *args, skip: padded[skip // 2 :][: args[2][0]])
+        phi, log_q = flow._to_field(*flow._sample(None, 1))
+        return phi.ravel(), (phi, log_q)
+
+    noise, turn = rng.normal(size=42 * 3), stats.ortho_group.rvs(3, random_state=0)
+    across = linalg.block_diag(1, stats.ortho_group.rvs(2, random_state=0))
+    jacobian, (phi, log_q) = run(jax.jacfwd(from_noise, has_aux=True), noise)
+    assert log_q[0] == pytest.approx(stats.norm.logpdf(noise).sum() - np.linalg.slogdet(jacobian)[1], abs=1e-8)
+    plain, turned, turned_across = run(flow.log_prob, np.concatenate([phi, phi @ turn, phi @ across]))
+    np.testing.assert_allclose([plain, turned_across], log_q[0], atol=1e-8)
+    assert (abs(turned - plain) < 1e-8) == symmetric
+
+
+def test_an_antiperiodic_flow_does_not_see_where_the_boundary_is():
+    """All its sites but the coarse ones are alike under a shift by half the lattice."""
+    flow = flow_of((16, 16), np.float64, boundary=["antiperiodic", "periodic"], final_sites="weighted", far=[3])
+    phi = np.random.default_rng(0).normal(size=(1, 16, 16))
+    shifted = np.concatenate([phi[:, 8:], -phi[:, :8]], 1)
+
+    def of_later_sites(flow, phi):
+        coarse = flow._from_field(phi)[flow.site_of_row[:16]]
+        return flow.log_prob(phi) - flow._coarse_log_prob(coarse)
+
+    here, there, rolled = run(of_later_sites, flow, np.concatenate([phi, shifted, np.roll(phi, 8, 1)]))
+    assert abs(here - there) < 1e-8 < 1 < abs(here - rolled)
 
 
 def test_far_neighbours_start_with_the_free_fields_own_weights():
@@ -100,7 +140,8 @@ def test_the_spectrum_counts_every_mode_once(shape):
     assert log_det == pytest.approx(np.linalg.slogdet(matrix)[1], abs=1e-10)
 
 
-def test_the_one_sweep_path_gradient_is_the_plain_one():
+@pytest.mark.parametrize("components", [1, 2])
+def test_the_one_sweep_path_gradient_is_the_plain_one(components):
     def loss(flow, sample):
         return (jnp.sum(sample.phi**4) + sample.log_q.sum()) / 8
 
@@ -115,7 +156,7 @@ def test_the_one_sweep_path_gradient_is_the_plain_one():
 
     quick, plain = (
         np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
-        for tree in run(gradients, flow_of((4, 4), np.float64, zero_mode=False))
+        for tree in run(gradients, flow_of((4, 4), np.float64, components, zero_mode=False))
     )
     assert np.linalg.norm(plain) > 1
     np.testing.assert_allclose(quick, plain, atol=1e-9)
@@ -135,7 +176,7 @@ def test_transfer_to_the_same_lattice_keeps_the_learnt_weights(case):
         )
         for value, copy in zip(expected, found, strict=True):
             np.testing.assert_allclose(copy, value, atol=1e-5)
-    np.testing.assert_array_equal(get_arrays(new)["zero_mode/raw"], get_arrays(old)["zero_mode/raw"])
+    np.testing.assert_array_equal(new.zero_mode.raw[...], old.zero_mode.raw[...])
 
 
 @pytest.mark.parametrize(("small", "large"), [((8, 8), (32, 32)), ((15, 16), (6, 7)), ((2, 2), (9, 9)), ((1,), (70,))])

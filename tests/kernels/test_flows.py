@@ -25,6 +25,8 @@ SETTINGS |= dict(zero_mode_position="field", width=[3], neighbours=[5], separati
 WIDE = dict(width=[23], neighbours=[11], symmetric=False, zero_mode=True)  # T then takes several blocks and turns
 FAR = dict(far=[37], neighbours=[3], symmetric=False)
 WELLS = dict(wells=True, far=[2])
+VECTORS = dict(components=3, far=[4], symmetric=False, zero_mode=True, boundary=["open", "antiperiodic"])
+VECTORS |= dict(final_sites="weighted")
 CHECKERBOARD = dict(architecture="checkerboard", symmetric=False)
 QUICK = {"xla_backend_optimization_level": 0}
 OWN = next(iter(BACKENDS))
@@ -34,15 +36,15 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def flow_of(shape, **changes):
-    return shaken(build_flow(FreeField(shape, 2.0, 0.5, 0.3), seed=0, **SETTINGS | changes))
+def flow_of(shape, components=1, **changes):
+    return shaken(build_flow(FreeField(shape, 2.0, 0.5, 0.3, components=components), seed=0, **SETTINGS | changes))
 
 
 def everything(flow):
     """Samples, the density of tame and of wild fields, and the gradients of both ways to train."""
     structure, weights, tables = nnx.split(flow, nnx.Param, ...)
-    noise = np.random.default_rng(2).normal(size=(19, *flow.shape)).astype(np.float32)
-    wild = noise * np.geomspace(1, 1e6, 19).reshape(-1, *[1] * len(flow.shape))
+    noise = np.random.default_rng(2).normal(size=(19, *flow.shape, *flow.site_shape)).astype(np.float32)
+    wild = noise * np.geomspace(1, 1e6, 19).reshape(-1, *[1] * (noise.ndim - 1))
     wild[0].flat[0], wild[1].flat[-1] = np.nan, np.inf
 
     def losses(weights):
@@ -60,6 +62,8 @@ def everything(flow):
         (OWN, (9, 7), WIDE),
         (OWN, (3, 5), CHECKERBOARD),
         (OWN, (10, 10), FAR),
+        (OWN, (8, 9), VECTORS),
+        *(slow(name, (8, 9), dict(components=2)) for name in BACKENDS),
         *(slow(name, (9, 8), WELLS) for name in BACKENDS),
         *(slow(name, (9, 7), WIDE) for name in list(BACKENDS)[1:]),
         *(slow(name, (13, 11), CHECKERBOARD) for name in BACKENDS),

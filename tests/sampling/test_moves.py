@@ -22,25 +22,47 @@ def action(phi):
     return jnp.sum(0.3 * (jnp.roll(phi, 1) - phi) ** 2 + wells) + 0.05 * jnp.prod(phi) ** 2 - 0.2 * jnp.prod(phi)
 
 
-@pytest.fixture(scope="module")
-def exact():
-    """On three sites, the density can be drawn from a grid."""
-    theory, rng = lf.CustomAction((3,), action, "three wells"), np.random.default_rng(0)
-    x, step = np.linspace(-2.7, 2.7, 217, retstep=True)
-    grid = np.stack(np.meshgrid(x, x, x), -1).reshape(-1, 3)
-    density = np.exp(-theory.host_action()(grid))
-    fields = rng.choice(grid, CHAINS, p=density / density.sum()) + step * rng.uniform(-0.5, 0.5, (CHAINS, 3))
-    return theory, explore(theory), fields
+def of_vectors(phi):
+    """A well at zero and a tilted ring, with a term that is no O(3) invariant."""
+    square = (phi**2).sum(1)
+    wells = 0.6 * square * (square - 3) ** 2 - 0.3 * phi[:, 0]
+    return 0.4 * jnp.sum((phi[0] - phi[1]) ** 2) + wells.sum() + 0.2 * phi[0, 1] * phi[1, 2]
 
 
-@pytest.mark.parametrize("backend", [None, backend_for_sums()], ids=["plain", "fused"])
+THEORIES = {
+    "three wells": lf.CustomAction((3,), action, "three wells"),
+    "own vectors": lf.CustomAction((2,), of_vectors, "ring", components=3),
+    "vectors": lf.Phi4((2,), m2=18.0, lam=-12.0, c6=2.0, h=np.array([0.8, -0.3]), components=2, boundary="open"),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=[pytest.mark.slow] * (n == "own vectors")) for n in THEORIES]
+)
+def exact(request):
+    """So few numbers can be drawn from a box, by rejection."""
+    theory, rng = THEORIES[request.param], np.random.default_rng(0)
+    action, fields, lowest = theory.host_action(), [], None
+    while sum(map(len, fields)) < CHAINS:
+        box = rng.uniform(-2.6, 2.6, (10**6, *theory.field_shape))
+        values = action(box)
+        lowest = values.min() - 0.3 if lowest is None else lowest
+        fields.append(box[rng.exponential(size=len(box)) > values - lowest])
+    return theory, explore(theory), np.concatenate(fields)[:CHAINS]
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(None, marks=pytest.mark.slow), backend_for_sums()], ids=["plain", "fused"]
+)
 @pytest.mark.parametrize("move", MOVES, ids=lambda move: move.name)
 def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, backend, exact):
     theory, landscape, start = exact
     first_state = move.init(landscape.free, CHAINS)
 
     def update(k, carry):
-        target = Target(theory.action, jax.tree.map(jnp.asarray, landscape.barriers), backend=backend)
+        target = Target(
+            theory.action, jax.tree.map(jnp.asarray, landscape.barriers), backend=backend, space=theory.space
+        )
         turn = Turn(jnp.ones(1, bool), jnp.ones(CHAINS, bool), jnp.zeros(()))
         phi, state, info = move.step(jax.random.fold_in(jax.random.key(0), k), *carry, target, turn)
         return phi, move.adapt(state, phi, info, turn.tuning_rate)
@@ -48,6 +70,7 @@ def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, back
     with jax.enable_x64(True):
         end, state = jax.device_get(jax.jit(lambda *carry: jax.lax.fori_loop(0, 30, update, carry))(start, first_state))
     np.testing.assert_equal(state, first_state)
+    start, end = start.reshape(CHAINS, -1), end.reshape(CHAINS, -1)
     assert (abs(end - start).max(1) > (1.2 if move.name in ACROSS_BARRIERS else 0.01)).mean() > 0.05
     for f in (lambda p: p.sum(1), lambda p: (p**2).sum(1), lambda p: p.sum(1) ** 2, lambda p: p.prod(1)):
         change = f(end) - f(start)

@@ -66,7 +66,7 @@ def test_measurements_match_their_definitions_on_shifted_fields(shape):
     instruments = Instruments.of(theory, Observables(theory).measured, {})
     with jax.enable_x64(True):
         shifted = np.roll(phi, 2, axes)
-        found, power = jax.jit(lambda f: (instruments.read(f).observables, mode_power(f)))(shifted)
+        found, power = jax.jit(lambda f: (instruments.read(f).observables, mode_power(f, theory.space)))(shifted)
     waves = [np.exp(2j * np.pi * x / n) for x, n in zip(np.indices(shape), shape, strict=True) if n == max(shape)]
     expected = {
         "magnetization": phi.mean(axes),

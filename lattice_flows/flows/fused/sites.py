@@ -43,8 +43,13 @@ class Layout(NamedTuple):
         return self.shapes[0][0]
 
     @property
+    def biases(self) -> int:
+        """The entries of T's bias, which has a column for each component."""
+        return math.prod(self.shapes[0])
+
+    @property
     def products(self) -> int:
-        return self.features + self.has_far
+        return self.biases + self.has_far * self.shapes[0][1]
 
     @property
     def sizes(self) -> list[int]:
@@ -69,8 +74,8 @@ class _SiteKernel:
     is_single: bool  # whether a part has at most one site; a compiler that knows it makes no loop
 
     def _at_one_site(self, others: Array, product: Array, given: Array) -> tuple[Array, Array]:
-        output, term = self.function(self.stack, self.layout.unpacked(others), product[:, None], given[..., None])
-        return output[0], term[0]
+        output, term = self.function(self.stack, self.layout.unpacked(others), product[..., None], given[..., None])
+        return output[..., 0], term[0]
 
     def _far(self, memory: Any, near: Stencil) -> Stencil:
         return near._replace(stencils=memory.far_stencils, taps=memory.far_taps)
@@ -79,9 +84,9 @@ class _SiteKernel:
         """Return those of `_at_one_site`."""
         layout = self.layout
         others = memory.others[stencil.network, : sum(layout.sizes)]
-        others[layout.features if layout.has_bias else 0 : layout.products] = _ZERO
-        far: Any = self._far(memory, stencil).product(memory.x, 1) if layout.has_far else []
-        return others, np.append(stencil.product(memory.x, layout.features), far), memory.inputs[stencil.site]
+        others[layout.biases if layout.has_bias else 0 : layout.products] = _ZERO
+        far = [self._far(memory, stencil).product(memory.x, 1)] if layout.has_far else []
+        return others, np.concatenate([stencil.product(memory.x, layout.features), *far]), memory.inputs[stencil.site]
 
     def _loop(self, kernel: Kernel, memory: Any, body: Callable[..., Any], start: Numbers = ()) -> Any:
         """Call body(stencil, row of the output, carried) for each site of the part."""
@@ -118,13 +123,14 @@ class Backward(_SiteKernel):
             d_others, d_product, d_input = apply(kernel, pulled_back, self._arguments(memory, stencil), d_results)
             memory.d_inputs[stencil.site] = d_input
             # A path gradient holds some uses of the weights fixed. So T's gradient follows its bias, not the product.
-            memory.d_product[stencil.site] = d_others[:features]
+            d_biases = d_others[: self.layout.products].reshape(d_product.shape)
+            memory.d_product[stencil.site] = d_biases[:features]
             memory.d_others.add(stencil.network, d_others[self.layout.products :])
             if d_outputs is memory.d_x:  # what stood in this row before was overwritten
                 memory.d_x[row] = _ZERO
             stencil.pass_back(d_product[:features], memory.d_x)
             if self.layout.has_far:
-                memory.d_far_product[stencil.site] = d_others[features : features + 1]
+                memory.d_far_product[stencil.site] = d_biases[features:]
                 self._far(memory, stencil).pass_back(d_product[features:], memory.d_x)
 
         self._loop(kernel, memory, one_site)

@@ -1,5 +1,6 @@
 """A sweep of a site function over many sites, as one operation that JAX can differentiate in reverse."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from lattice_flows.flows.fused.taps import Pieces, gradient_of_bias, gradient_of
 from lattice_flows.flows.site import SiteWeights
 from lattice_flows.kernels.backend import Backend, Blank
 
-SiteRows = Float[Array, "row batch"]
+SiteRows = Float[Array, "row *component batch"]
 _ALIGNMENT = 4  # a GPU loads so many weights at once
 
 
@@ -39,13 +40,13 @@ class Sweep(NamedTuple):
         are listed with their near neighbours, and again with any far ones.
         """
         taps, far, near = weights.stencil.taps, weights.stencil.far, pieces[0].stencil.shape[2]
-        has_bias = taps.shape[2] > near
-        bias = taps[..., near:] if has_bias else jnp.zeros_like(taps[..., :1])
-        biases = weights.stencil._replace(taps=bias, far=None if far is None else far[..., -1:])
+        has_bias, components = taps.shape[2] > near, math.prod(x.shape[1:-1])
+        bias = taps[..., near:] if has_bias else jnp.zeros((*taps.shape[:2], components), taps.dtype)
+        biases = weights.stencil._replace(taps=bias, far=None if far is None else far[..., -components:])
         leaves, tree = jax.tree.flatten(weights._replace(stencil=biases))
         others = [jnp.broadcast_to(leaf.reshape(len(leaf), -1), (len(taps), leaf[0].size)) for leaf in leaves]
         layout = Layout(tree, tuple(leaf.shape[1:] for leaf in leaves), has_bias, has_far=far is not None)
-        matrices = [taps[..., :near].mT] + ([] if far is None else [far[..., :-1].mT])
+        matrices = [taps[..., :near].mT] + ([] if far is None else [far[..., :-components].mT])
         return _sweep(self, layout, _Arrays(matrices, jnp.concatenate(others, 1), x, inputs), pieces)
 
 
@@ -68,7 +69,7 @@ def _sweep(sweep: Sweep, layout: Layout, arrays: _Arrays, pieces: list[Pieces]) 
         steps,
         shared=shared,
         read=read | {"inputs": inputs},
-        changed=changed | {"totals": jnp.zeros((sum(steps), x.shape[1]), x.dtype)},
+        changed=changed | {"totals": jnp.zeros((sum(steps), x.shape[-1]), x.dtype)},
     )
     return outputs, site_sum(totals)
 
@@ -85,7 +86,7 @@ def _sweep_back(
     steps, shared = _tables(sweep, arrays, pieces)
     x, inputs, (networks, weights) = arrays.x, arrays.inputs, arrays.others.shape
     read = {"x": x, "inputs": inputs, "d_total": d_total[None].astype(x.dtype)}
-    blanks = [Blank((len(inputs), taps.shape[2], x.shape[1]), x.dtype) for taps in arrays.taps]
+    blanks = [Blank((len(inputs), taps.shape[2], *x.shape[1:]), x.dtype) for taps in arrays.taps]
     d_x, d_inputs, d_others, *d_products = sweep.backend.launch(
         Backward(sweep.for_gradient, sweep.stack, layout, is_single=sum(steps) == len(inputs)),
         steps[::-1],
@@ -94,7 +95,7 @@ def _sweep_back(
         changed={
             "d_x": jnp.zeros_like(x) if sweep.into_row is None else d_outputs,
             "d_inputs": jnp.zeros_like(inputs),
-            "d_others": jnp.zeros((networks, weights - layout.products, x.shape[1]), x.dtype),
+            "d_others": jnp.zeros((networks, weights - layout.products, x.shape[-1]), x.dtype),
             **dict(zip(("d_product", "d_far_product"), blanks, strict=False)),
         },
     )
@@ -112,7 +113,7 @@ def _tables(sweep: Sweep, arrays: _Arrays, near_and_far: list[Pieces]) -> tuple[
     """Cut the pieces into parts. Return the number of parts in each step, and the arrays that all fields share."""
     pieces = near_and_far[0]
     count, length, _ = pieces.stencil.shape
-    size = sweep.backend.sites_in_a_part(max(sweep.steps) * length, arrays.x.shape[1])
+    size = sweep.backend.sites_in_a_part(max(sweep.steps) * length, arrays.x.shape[-1])
     skipped = np.arange(0, length, size, dtype=np.int32)
     first = np.arange(count, dtype=np.int32)[:, None] * length + skipped
     sites = jnp.clip(pieces.filled[:, None] - skipped, 0, size)

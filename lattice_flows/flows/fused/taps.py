@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 
 from lattice_flows.device.arrays import read_rows
 from lattice_flows.kernels.backend import Backend
-from lattice_flows.kernels.numbers import Number, constants, over_lanes
+from lattice_flows.kernels.numbers import Number, constants, each, over_lanes
 from lattice_flows.kernels.program import Kernel, Memory, Numbers
 
 _PRODUCTS_IN_A_TURN = 48  # of the loop over a stencil; so many hide the cost of the loop itself
@@ -45,32 +45,35 @@ class Stencil(NamedTuple):
     network: Number
 
     def product(self, x: Memory, features: int) -> np.ndarray:
-        """Return T x, a block of features at a time."""
-        blocks = math.ceil(features / (_SHARE_FOR_SUMS * self.kernel.registers))
+        """Return T x, a block of features at a time. It ends in the axis of the components, if x has one."""
+        components = math.prod(x.entry_shape)
+        blocks = min(math.ceil(features * components / (_SHARE_FOR_SUMS * self.kernel.registers)), features)
         ends = np.linspace(0, features, blocks + 1).round().astype(int).tolist()
 
-        def add_neighbour(block: slice, neighbour: Any, sums: Numbers) -> Numbers:
+        def add_neighbour(block: slice, neighbour: Any, sums: Any) -> Numbers:
             """If there are several sums of each feature, they take turns."""
-            terms = self.taps[self.network, neighbour, block] * x[self.stencils[self.site, neighbour]]
+            terms: Any = np.outer(
+                self.taps[self.network, neighbour, block], x[self.stencils[self.site, neighbour]]
+            ).ravel()
             return [*sums[len(terms) :], *map(self.kernel.place, np.add(sums[: len(terms)], terms))]
 
         product: list[Number] = []
         for low, high in itertools.pairwise(ends):
-            zeros = list(constants([0] * (high - low) * (_SUMS_AT_ONCE if features == 1 else 1), np.float32))
-            sums = self._loop(partial(add_neighbour, slice(low, high)), high - low, zeros)
-            product += list(np.reshape(sums, (-1, high - low)).sum(0))
-        return np.array(product, object)
+            size = (high - low) * components
+            zeros = list(constants([0] * size * (math.ceil(_SUMS_AT_ONCE / size) if features == 1 else 1), np.float32))
+            sums = self._loop(partial(add_neighbour, slice(low, high)), size, zeros)
+            product += list(np.reshape(sums, (-1, size)).sum(0))
+        return np.array(product, object).reshape(features, *x.entry_shape)
 
     def pass_back(self, d_product: np.ndarray, d_x: Memory) -> None:
         """Add Tᵀ d_product to the neighbours' derivatives."""
-        slopes = list(map(self.kernel.place, d_product))
+        slopes = each(self.kernel.place, d_product)
 
         def to_neighbour(neighbour: Any, _: Numbers) -> None:
-            d_x.add(
-                self.stencils[self.site, neighbour], sum(self.taps[self.network, neighbour, : len(slopes)] * slopes)
-            )
+            taps = self.taps[self.network, neighbour, : len(slopes)]
+            d_x.add(self.stencils[self.site, neighbour], (slopes.T * taps).sum(-1))
 
-        self._loop(to_neighbour, len(slopes), [])
+        self._loop(to_neighbour, slopes.size, [])
 
     def _loop(self, body: Callable[[Any, Numbers], Any], products: int, carried: Numbers) -> Any:
         """Loop over the neighbours, each of which needs so many products, with several in each turn."""
@@ -91,9 +94,10 @@ class Stencil(NamedTuple):
 def gradient_of_taps(
     backend: Backend, pieces: Pieces, x: Array, d_product: Float[Array, "row feature batch"], networks: int
 ) -> Float[Array, "network neighbour feature"]:
-    """Return, for each network, the sum of stencil ⊗ d_product over its sites and the batch."""
+    """Return, for each network, the sum of stencil ⊗ d_product over its sites, any components and the batch."""
     (count, length, neighbours), features = pieces.stencil.shape, d_product.shape[1]
     if backend.trusts_xla:  # such a back end leaves zeros in the padding's d_product
+        x = x.reshape(len(x), -1)
         by_piece = d_product.reshape(count, length, features, -1)
         sums = jnp.einsum("psnb,psfb->pnf", read_rows(x, pieces.stencil), by_piece, precision="highest")
         return jax.ops.segment_sum(sums, pieces.network, networks)
@@ -112,7 +116,7 @@ def gradient_of_bias(pieces: Pieces, d_product: Float[Array, "row feature batch"
     """Return, for each network, the sum of d_product. No kernel has written that of the padding."""
     count, length, _ = pieces.stencil.shape
     is_site = np.arange(length)[:, None] < pieces.filled[:, None, None]
-    of_pieces = jnp.where(is_site, d_product.sum(2).reshape(count, length, -1), 0).sum(1)
+    of_pieces = jnp.where(is_site, d_product.sum(-1).reshape(count, length, -1), 0).sum(1)
     return jax.ops.segment_sum(of_pieces, pieces.network, networks)
 
 
@@ -121,17 +125,19 @@ def _add_products(
 ) -> None:
     """Work on one tile of T at a time. One that juts out repeats the edge, and that part is cut off later."""
     network, first, count = parts[kernel.part]
-    (neighbours,), (features,) = stencils.entry_shape, d_product.entry_shape
+    (neighbours,), (features, *components) = stencils.entry_shape, d_product.entry_shape
     # The registers must hold the tile, one of its sides and two more numbers.
     rows = min(4 if kernel.registers > 16 or features == 1 else 3, neighbours)
     tiles_across = math.ceil(features / np.clip((kernel.registers - 2) // rows - 1, 1, _TILE))
     columns = math.ceil(features / tiles_across)
 
     def one_tile(row: Number, column: Number) -> None:
-        def one_site(n: Number, sums: Numbers) -> Any:
-            seen = [x[stencils[first + n, (row + k).at_most(neighbours - 1)]] for k in range(rows)]
-            slopes = [d_product[first + n, (column + k).at_most(features - 1)] for k in range(columns)]
-            return np.add(sums, np.outer(slopes, seen).ravel())
+        def one_site(n: Number, sums: Any) -> Any:
+            for component in np.ndindex(*components):
+                seen = [x[stencils[first + n, (row + k).at_most(neighbours - 1)], *component] for k in range(rows)]
+                slopes = [d_product[first + n, (column + k).at_most(features - 1), *component] for k in range(columns)]
+                sums = list(map(kernel.place, np.add(sums, np.outer(slopes, seen).ravel())))
+            return sums
 
         sums = kernel.loop(count, one_site, list(constants([0] * (rows * columns), np.float32)))
         for (k, j), total in zip(np.ndindex(columns, rows), sums, strict=True):

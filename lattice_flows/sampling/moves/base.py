@@ -1,6 +1,6 @@
 """The interface of a move, and what all moves share.
 
-A move is a pure function of fields given as (chain, *lattice), which the sampler compiles. It knows nothing of
+A move is a pure function of fields given as (chain, *field), which the sampler compiles. It knows nothing of
 measurements or files. A field whose action is not finite has no weight: no move goes to one, and the
 reference moves may leave one.
 """
@@ -21,8 +21,9 @@ from lattice_flows.kernels.sums import with_fused_sums
 from lattice_flows.theory import Action
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.landscape import Barriers
+from lattice_flows.theory.space import Space
 
-Phi = Float[Array, "chain *lattice"]
+Phi = Float[Array, "chain *field"]
 
 
 class Target(NamedTuple):
@@ -32,6 +33,7 @@ class Target(NamedTuple):
     barriers: Barriers | None = None
     flow: Any = None
     backend: Backend | None = None
+    space: Space | None = None
 
     def exact_action(self, phi: Phi) -> Float[Array, " chain"]:
         """Return S in float64, as a Metropolis test needs it. Unlike `action`, this cannot be differentiated."""

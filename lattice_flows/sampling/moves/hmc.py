@@ -18,7 +18,8 @@ from lattice_flows.kernels.maps import repeated
 from lattice_flows.kernels.rows import normal
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, passes, select
 from lattice_flows.theory.gaussian import FreeField
-from lattice_flows.theory.measurements import magnetization, structure_factor
+from lattice_flows.theory.measurements import magnetization2, structure_factor
+from lattice_flows.theory.space import Space
 
 _ACCEPTANCE = 0.75  # a little above the best value for a Gaussian, 0.65, since φ⁴ is stiffer in its tails
 _QUARTER_PERIOD = 1.6  # about π/2, in units of σ
@@ -43,6 +44,7 @@ class Tuning(NamedTuple):
 class Trajectory(NamedTuple):
     accepted: Bool[Array, " chain"]
     probability: Float[Array, " chain"]
+    space: Space | None  # in which `adapt` measures the slowest modes
 
 
 class HybridMonteCarlo(Move):
@@ -55,7 +57,7 @@ class HybridMonteCarlo(Move):
         """
         assert free is not None
         spectrum = free.spectrum
-        step = math.sqrt(spectrum.min()) * min(0.7, 1.5 * spectrum.size**-0.25)
+        step = math.sqrt(spectrum.min()) * min(0.7, 1.5 * (free.components * spectrum.size) ** -0.25)
         zero_mode = abs(free.mean) * math.sqrt(spectrum.size)
         arrays = np.full(chains, step), np.full(chains, zero_mode), np.full((chains, 2), spectrum.max())
         return Tuning(*arrays)  # type: ignore[arg-type]
@@ -71,8 +73,9 @@ class HybridMonteCarlo(Move):
 
         A change of the step moves the acceptance by about half as much, hence the factor 2.
         """
-        deviation = abs(magnetization(phi)) * math.sqrt(phi[0].size) - state.zero_mode_mean
-        variance = jnp.stack([deviation**2, structure_factor(phi)], 1)
+        space = info.space or Space(phi.shape[1:])
+        deviation = jnp.sqrt(magnetization2(phi, space) * space.volume) - state.zero_mode_mean
+        variance = jnp.stack([deviation**2, structure_factor(phi, space) / space.components], 1)
         return Tuning(
             state.step * jnp.exp(2 * rate * (info.probability - _ACCEPTANCE)),
             state.zero_mode_mean + rate * deviation,
@@ -104,4 +107,5 @@ def trajectory(key: PRNGKeyArray, phi: Phi, target: Target, step: Array, leapfro
 
     energy_lost = potential_energy(phi) - potential_energy(end) + site_sum((momentum - p) * (momentum + p)) / 2
     accepted = passes(accept_key, energy_lost)
-    return select(accepted, end, phi), Trajectory(accepted, jnp.nan_to_num(jnp.exp(jnp.minimum(energy_lost, 0))))
+    probability = jnp.nan_to_num(jnp.exp(jnp.minimum(energy_lost, 0)))
+    return select(accepted, end, phi), Trajectory(accepted, probability, target.space)

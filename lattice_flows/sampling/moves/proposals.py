@@ -70,12 +70,15 @@ class FlowAlone(Move):
 
 
 class FlowAfterOthers(Move):
-    """Other moves have changed the fields, so their weights are found again through the flow's inverse."""
+    """Other moves have changed the fields, so their weights are found again through the flow's inverse.
+
+    It waits while those tune themselves. Each chain so settles where it was started, even if the flow misses that.
+    """
 
     name = "flow"
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Proposals]:
-        made = propose(key, phi, log_weight_of_given(target, phi), target, turn.active)
+        made = propose(key, phi, log_weight_of_given(target, phi), target, turn.active & (turn.tuning_rate == 0))
         return made.held_last(made.phi, phi), None, made
 
 

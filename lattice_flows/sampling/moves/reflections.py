@@ -1,6 +1,7 @@
 """Reflections φ → 2c − φ of single sites and of clusters, at the costs that `theory.local` gives.
 
-The centre c is 0, which flips the sign, or the midpoint of two wells, which exchanges those.
+The centre c is 0, which flips the sign, or the midpoint of two wells, which exchanges those. Of a field with several
+components, each chain reflects the one along a random direction.
 """
 
 import math
@@ -28,6 +29,7 @@ class Mirror(NamedTuple):
 
     local: LocalAction
     centre: Float[Array, " chain"]
+    tilt: Float[Array, " chain"]
     share: Float[Array, " chain"]  # of the candidates that are to be tried
     backend: Backend | None
 
@@ -48,17 +50,23 @@ class Reflection(Move):
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, None]:
         assert target.barriers is not None
-        centre_key, share_key, choice_key, accept_key = jax.random.split(key, 4)
-        barriers, f = target.barriers, batch_last(phi)
+        centre_key, share_key, choice_key, accept_key, direction_key = jax.random.split(key, 5)
+        barriers, whole = target.barriers, batch_last(phi)
+        f, tilt, is_vector = whole, jnp.ones(len(phi)), target.space is not None and target.space.is_vector
+        if is_vector:
+            direction = jax.random.normal(direction_key, whole.shape[-2:], float)
+            direction /= jnp.linalg.norm(direction, axis=0)
+            f, tilt = (whole * direction).sum(-2), direction[0]
         centre = jax.random.choice(centre_key, barriers.centres, (len(phi),))
         # The errors of a poor fit add up over the sites that move, so then anything from one site to all is tried.
         share = jnp.where(barriers.faithful, 1, phi[0].size ** -jax.random.uniform(share_key, (len(phi),), float))
-        chosen = self.choose(choice_key, f, Mirror(barriers.local, centre, share, target.backend))
-        moved = batch_first(jnp.where(chosen, 2 * centre - f.astype(float), f)).astype(phi.dtype)
+        chosen = self.choose(choice_key, f, Mirror(barriers.local, centre, tilt, share, target.backend))
+        reflected = jnp.where(chosen, 2 * centre - f.astype(float), f)
+        moved = batch_first(whole + (reflected - f)[..., None, :] * direction if is_vector else reflected)
+        moved = moved.astype(phi.dtype)
         if barriers.local.fitted:
-            fitted = target._replace(action=barriers.local.action)
-            left_out = gain(target, phi, moved) - gain(fitted, phi, moved)
-            moved = select(passes(accept_key, left_out), moved, phi)
+            before, after = (barriers.local.action(batch_first(x.astype(float)), tilt) for x in (f, reflected))
+            moved = select(passes(accept_key, gain(target, phi, moved) - (before - after)), moved, phi)
         return moved, None, None
 
 
@@ -68,14 +76,15 @@ class ReflectSites(Reflection):
     name = "sites"
 
     def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
-        def chance(f: SiteValues, centre: Array) -> list[Array]:
-            cost = mirror.local.site_costs(f.astype(float), centre)
+        def chance(f: SiteValues, centre: Array, tilt: Array) -> list[Array]:
+            cost = mirror.local.site_costs(f.astype(float), centre, tilt)
             return [jnp.exp(-jnp.maximum(cost, 0).astype(jnp.float32))]
 
         rank_key, accept_key = jax.random.split(key)
         rank = jax.random.uniform(rank_key, (*f.shape[:-1], 1), jnp.float32)
         wins = [(rank > ahead(rank, offset)) & (rank > behind(rank, offset)) for offset in mirror.local.offsets]
-        passed = mirror.luck(accept_key, f) < mirror.share * mapped(mirror.backend, chance, f, mirror.centre)[0]
+        (chances,) = mapped(mirror.backend, chance, f, mirror.centre, mirror.tilt)
+        passed = mirror.luck(accept_key, f) < mirror.share * chances
         return reduce(jnp.logical_and, wins, passed)
 
 
@@ -89,14 +98,14 @@ class ReflectClusters(Reflection):
     name = "clusters"
 
     def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
-        def costs(f: SiteValues, centre: Array) -> list[Array]:
+        def costs(f: SiteValues, centre: Array, tilt: Array) -> list[Array]:
             """Return the potential's, and for each offset the chance that its link stays without a bond."""
             f = f.astype(float)
             no_bond = [jnp.exp(-cost.astype(jnp.float32)) for cost in mirror.local.link_costs(f, centre)]
-            return [mirror.local.potential_costs(f, centre), *no_bond]
+            return [mirror.local.potential_costs(f, centre, tilt), *no_bond]
 
         flip_key, *link_keys = jax.random.split(key, 1 + len(mirror.local.offsets))
-        of_sites, *no_bond = mapped(mirror.backend, costs, f, mirror.centre)
+        of_sites, *no_bond = mapped(mirror.backend, costs, f, mirror.centre, mirror.tilt)
         bonds = [mirror.luck(link_key, f) > chance for link_key, chance in zip(link_keys, no_bond, strict=True)]
         root = cluster_roots(bonds, mirror.local.offsets, f.shape, mirror.backend)
         cost = jnp.zeros(f.size).at[root].add(of_sites, mode="promise_in_bounds").reshape(f.shape)

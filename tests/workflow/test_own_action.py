@@ -1,0 +1,113 @@
+"""Actions and observables from a user's file, and site values from theirs."""
+
+import json
+
+import numpy as np
+import pytest
+
+import lattice_flows as lf
+import truth
+from support import assert_agrees, command
+
+CODE = """
+import jax.numpy as jnp
+
+ONE = jnp.ones(())  # this starts JAX
+
+
+def action(phi, m2, Lam, width=1.0):
+    return jnp.sum((jnp.roll(phi, 1) - phi) ** 2 + m2 * phi**2 + Lam * phi**4 + jnp.cos(phi / width))
+
+
+def quartic(phi, Lam):
+    return Lam * jnp.mean(phi**4)
+"""
+
+
+def exact(m2, lam):
+    known = truth.ring(6, lambda x: m2 * x**2 + lam * x**4 + np.cos(x))
+    return {name: known[name] for name in ("phi2", "chi", "structure_factor")}
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own.py").write_text(CODE)
+    (tmp_path / "own.toml").write_text("[theory]\nshape = [6]\nm2 = -0.5\nlam = 1\n[sample]\nalgorithm = 'hmc'\n")
+    return tmp_path / "own.toml", "--action", f"{tmp_path / 'own.py'}:action"
+
+
+def test_an_own_action_runs_extends_and_reweights_and_a_change_is_noticed(own, tmp_path):
+    out, code = tmp_path / "run", tmp_path / "own.py"
+    words = *own, "--observable", f"{code}:quartic", "--out", out
+    command("run", *words, "sample.draws=20000")
+    code.write_text(CODE + "# a comment changes nothing\n")
+    found = json.loads(command("run", out / "config.toml", *words[1:], "sample.draws=40000", "--json")[0])
+    assert found["theory"] == {"shape": [6], "name": "action", "lam": 1.0, "m2": -0.5, "width": 1.0}
+    analysis = lf.analyze(out)
+    assert analysis.trusted and analysis.diagnostics.draws == 40_000
+    assert analysis["quartic"].mean == pytest.approx(analysis["phi4"].mean)
+    assert_agrees(analysis, exact(-0.5, 1), 0.02)
+    assert_agrees(lf.reweight(out, m2=-0.4, lam=1.1), exact(-0.4, 1.1), 0.02)
+    with pytest.raises(ValueError, match="not linear in a number width"):
+        lf.reweight(out, width=1.01)
+
+    assert "give it as --action" in command("run", out / "config.toml", "--out", tmp_path / "new", status=2)[1]
+    for old, new, message in [("jnp.cos", "1.001 * jnp.cos", "the action"), ("jnp.mean", "jnp.max", "'quartic'")]:
+        code.write_text(CODE.replace(old, new))
+        assert f"{message} gives other values" in command("run", *words, "sample.draws=50000", status=2)[1]
+
+
+@pytest.mark.slow
+def test_an_own_action_is_scanned_and_trained(own, tmp_path):
+    words = "theory.m2=[-0.5,-1]", "sample.algorithm=auto", "train.steps=300", "--out", tmp_path / "scan"
+    assert command("scan", *own, *words)[0].startswith("action")
+    command("scan", *own, "theory.m2=[-1,-1.5]", *words[1:])
+    scan = lf.load_scan(tmp_path / "scan")
+    assert scan.couplings == ["m2"] and len(scan.rows) == 3 and not list(tmp_path.glob("scan/*original*"))
+    for row in scan.rows:
+        assert row["trusted"] and abs(row["chi"] - exact(row["m2"], 1)["chi"]) < 4 * row["chi_error"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"g": 1}, "theory.g is given, but action takes m2, lam"), ({}, "theory.lam is missing")]
+)
+def test_the_couplings_must_be_those_of_the_function(keys, message, tmp_path):
+    def action(phi, m2, lam):
+        return m2 * lam * (phi**2).sum()
+
+    with pytest.raises(ValueError, match=message):
+        lf.run({"theory": {"shape": [4], "m2": 1} | keys}, action=action, out=tmp_path)
+
+
+def test_couplings_that_multiply_each_other_are_not_both_taken_for_linear():
+    theory = lf.CustomAction(
+        (3,), lambda phi, a, b, c: (a * b * phi**2 + c * phi**4).sum(), "f", parameters=dict(a=1, b=2, c=0)
+    )
+    assert theory.part_names == ["slope_a", "slope_c"]
+
+
+def test_site_values_are_scanned_from_files_and_a_run_keeps_its_own_copy(tmp_path):
+    fields = np.random.default_rng(0).normal(size=(2, 3, 2))
+    for name, values in zip("ab", fields, strict=True):
+        np.save(tmp_path / f"{name}.npy", values)
+    text = "[theory]\nshape = [3, 2]\nm2 = 1\nlam = 1\nh = ['a.npy', 'b.npy']\nboundary = ['open', 'periodic']\n"
+    (tmp_path / "scan.toml").write_text(text)
+    scan = lf.scan(
+        tmp_path / "scan.toml", "sample.algorithm=hmc", "sample.draws=4000", out=tmp_path / "scan", progress=False
+    )
+    assert len(set(scan["h_values"])) == 2 and "h_values" in str(scan) and scan["boundary"][0] == "open periodic"
+    assert lf.load_scan(tmp_path / "scan").to_csv() == scan.to_csv()
+
+    (tmp_path / "a.npy").unlink()
+    folder = next((tmp_path / "scan").glob(f"*{scan['h_values'][0]}*"))
+    assert (
+        lf.run(folder / "config.toml", "sample.draws=5000", out=folder, progress=False).theory["h"]
+        == fields[0].tolist()
+    )
+    for ending in ("csv", "npz", "json.gz"):
+        lf.export(folder, tmp_path / f"series.{ending}")
+    lf.report(folder, tmp_path / "report.html")
+    assert "Profile of" in (tmp_path / "report.html").read_text()
+    theory = lf.load_ensemble(folder).theory
+    with pytest.raises(ValueError, match=r"theory\.lam is 1\.0 there and 2\.0 here"):
+        lf.run(theory, "theory.lam=2", "sample.algorithm=hmc", out=folder)
