@@ -17,9 +17,10 @@ FOLDER = tempfile.TemporaryDirectory()
 
 
 @cache
-def binary(links, components=1):
-    path = Path(FOLDER.name) / f"simd{links}-{components}"
+def binary(links, components=1, macros=()):
+    path = Path(tempfile.mkdtemp(dir=FOLDER.name)) / "simd"
     flags = "-O3", "-march=native", "-mprefer-vector-width=512", "-Wno-psabi", f"-DN={components}", f"-DZ={links}"
+    flags += tuple(f"-D{macro}" for macro in macros)
     subprocess.run(
         ["gcc", *flags, f"-DLANES={LANES}", Path(__file__).with_name("simd.c"), "-o", path, "-lm"], check=True
     )
@@ -48,9 +49,12 @@ def graph(shape, m2, h=0.0, boundary="periodic", kinetic=None):
 
 def series(shape, m2, lam, steps, *, components=1, c6=0.0, sweeps=3, clusters=1, seed=1, **more):
     """(M's first component, M·M, φ², S/V, F) as (observable, lane, step), and the CPU seconds they took."""
-    nodes = graph(shape, m2, **more)
-    words = map(str, (len(nodes), lam, c6, steps, steps // 20 + 200, sweeps, clusters, seed))
-    program = binary(nodes["J"].shape[1], components)
+    return of_graph(graph(shape, m2, **more), lam, c6, steps, sweeps, clusters, seed, components=components)
+
+
+def of_graph(nodes, lam, c6, steps, sweeps, clusters, seed, *further, components=1, macros=()):
+    words = map(str, (len(nodes), lam, c6, steps, steps // 20 + 200, sweeps, clusters, seed, *further))
+    program = binary(nodes["J"].shape[1], components, macros)
     done = subprocess.run([program, *words], input=nodes.tobytes(), capture_output=True, check=True)
     return np.frombuffer(done.stdout).reshape(-1, 5, LANES).transpose(1, 2, 0), float(done.stderr)
 

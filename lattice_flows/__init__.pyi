@@ -3,6 +3,7 @@ from .analysis.correlators import correlators as correlators
 from .analysis.estimate import Estimate as Estimate
 from .analysis.export import export as export
 from .analysis.fields import measure as measure
+from .analysis.finding import Finding as Finding
 from .analysis.observables import estimate as estimate
 from .analysis.profiles import profiles as profiles
 from .analysis.report import report as report
@@ -19,6 +20,9 @@ from .theory import CustomAction as CustomAction
 from .theory import Phi4 as Phi4
 from .workflow.api import sample as sample
 from .workflow.api import train as train
+from .workflow.coexistence import coexistence as coexistence
+from .workflow.difference import difference as difference
+from .workflow.difference import interface as interface
 from .workflow.info import info as info
 from .workflow.job import Interrupted as Interrupted
 from .workflow.merge import merge as merge

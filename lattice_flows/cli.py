@@ -143,18 +143,87 @@ def scan(
     tasks: Annotated[int, typer.Option(help="In a job array: how many shares there are.")] = 1,
 ) -> None:
     """Run every combination of the couplings and shapes that are given as lists, and write one table."""
+
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.scan import Grid
+
+        return Grid(config, overrides or (), out, task, tasks, _own_code(action, observable, start)).execute(job, start)
+
+    _study(work, as_json, device, cores, time_limit)
+
+
+def _study(
+    work: Callable[[Any, Callable[[], int]], Any], as_json: bool, device: Device, cores: int | None, limit: float | None
+) -> None:
+    """Do work of several runs in one process. It is given the job, and the function that starts JAX."""
     from lattice_flows.workflow import signals
     from lattice_flows.workflow.job import Job
 
-    job = Job(time_limit=time_limit)
+    job, start = Job(time_limit=limit), cache(partial(start_jax, device, cores))
+    _show(signals.supervised(partial(work, job, start), job, Ranks()), as_json)
 
-    def work() -> Any:
-        from lattice_flows.workflow.scan import Grid
 
-        start = cache(partial(start_jax, device, cores))
-        return Grid(config, overrides or (), out, task, tasks, _own_code(action, observable, start)).execute(job, start)
+@app.command()
+def difference(
+    config: Config,
+    out: OutFolder,
+    minus: Annotated[list[str], typer.Option(help="The other theory: a KEY=VALUE, repeatedly, or a configuration.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+    action: ActionOption = None,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+    time_limit: TimeLimit = None,
+) -> None:
+    """Find log Z of one theory minus that of another."""
 
-    _show(signals.supervised(work, job, Ranks()), as_json)
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.difference import find_difference
+
+        return find_difference(config, overrides or (), minus, out, _own_code(action, None, start), job, start)
+
+    _study(work, as_json, device, cores, time_limit)
+
+
+@app.command()
+def interface(
+    config: Config,
+    out: OutFolder,
+    overrides: Overrides = None,
+    axis: Annotated[int | None, typer.Option(help="Across the interface, from 0; by default a longest one.")] = None,
+    as_json: Json = False,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+    time_limit: TimeLimit = None,
+) -> None:
+    """Find the free energy of an interface, from antiperiodic against periodic boundaries."""
+
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.difference import find_interface
+
+        return find_interface(config, overrides or (), axis, out, job, start)
+
+    _study(work, as_json, device, cores, time_limit)
+
+
+@app.command()
+def coexistence(
+    config: Config,
+    out: OutFolder,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+    time_limit: TimeLimit = None,
+) -> None:
+    """Find the mass at which the ordered and the disordered phase of phi^6 theory coexist."""
+
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.coexistence import find_coexistence
+
+        return find_coexistence(config, overrides or (), out, job, start)
+
+    _study(work, as_json, device, cores, time_limit)
 
 
 @app.command()

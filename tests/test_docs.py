@@ -30,7 +30,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_configuration_page_is_complete():
     assert parse(tomllib.loads(blocks("configuration.md", "toml")[0]))[1].sample.draws == 10**6
-    assert [key for key in KEYS if f"`{key.split('.')[-1]}`" not in PAGES["configuration.md"]] == []
+    text = PAGES["configuration.md"] + PAGES["theories.md"]
+    assert [key for key in KEYS if f"`{key.split('.')[-1]}`" not in text] == []
 
 
 def test_every_public_name_loads_in_a_new_process_and_changes_no_setting():

@@ -59,25 +59,25 @@ from support import FORMATS, assert_agrees
 assert lf.__file__.startswith(sys.argv[1])
 lf.use_all_cores(2)
 
-def exact(c6, h):
-    return truth.ring(6, lambda x: 3 * x**2 - 2 * x**4 + c6 * x**6 - h * x)
+def exact(c8, h):
+    return truth.ring(6, lambda x: 3 * x**2 - 2 * x**4 + c8 * x**8 - h * x)
 
-config = {"theory": dict(shape=[6], m2=3, lam=-2, c6=0.35, h=0.02), "flow": dict(bijection="arcsinh", depth=2, width=4)}
+config = {"theory": dict(shape=[6], m2=3, lam=-2, c8=0.35, h=0.02), "flow": dict(bijection="arcsinh", depth=2, width=4)}
 result = lf.run(config, "train.steps=200", "sample.algorithm=mixed", out="new", progress=False)
 assert result.trusted, result.problems
-assert "+ c6 phi^6" in result.action
+assert "+ c8 phi^8" in result.action
 assert_agrees(result, exact(0.35, 0.02), 0.1)
-assert_agrees(lf.reweight("new", c6=0.352, h=0.01), exact(0.352, 0.01), 0.1)
+assert_agrees(lf.reweight("new", c8=0.352, h=0.01), exact(0.352, 0.01), 0.1)
 # The specific heat and M³ follow from derivatives of log Z and of ⟨M²⟩, also where they are reweighted.
-def scaled(b, c6, h):
-    return truth.ring(6, lambda x: 3 * x**2 - 2 / b * x**4 + c6 / b**2 * x**6 - h * b**0.5 * x)["log_z"] - 3 * np.log(b)
+def scaled(b, c8, h):
+    return truth.ring(6, lambda x: 3 * x**2 - 2 / b * x**4 + c8 / b**3 * x**8 - h * b**0.5 * x)["log_z"] - 3 * np.log(b)
 
-for c6, h in [(0.35, 0.02), (0.352, -0.05)]:
-    below, here, above = (scaled(b, c6, h) for b in (0.99, 1, 1.01))
-    m, m2 = exact(c6, h)["magnetization"], exact(c6, h)["chi"] / 6
-    m2_slope = (exact(c6, h + 1e-4)["chi"] - exact(c6, h - 1e-4)["chi"]) / 2e-4 / 6
+for c8, h in [(0.35, 0.02), (0.352, -0.05)]:
+    below, here, above = (scaled(b, c8, h) for b in (0.99, 1, 1.01))
+    m, m2 = exact(c8, h)["magnetization"], exact(c8, h)["chi"] / 6
+    m2_slope = (exact(c8, h + 1e-4)["chi"] - exact(c8, h - 1e-4)["chi"]) / 2e-4 / 6
     known = {"heat": (below - 2 * here + above) / 0.01**2 / 6, "magnetization3": m2_slope / 6 + m * m2}
-    assert_agrees(lf.reweight("new", c6=c6, h=h), known, 0.1)
+    assert_agrees(lf.reweight("new", c8=c8, h=h), known, 0.1)
 ensemble = lf.load_ensemble("new")
 phi = ensemble.fields().astype(float)
 np.testing.assert_allclose(ensemble.observables["link"], (phi * np.roll(phi, 1, 2)).mean(2), atol=1e-12)

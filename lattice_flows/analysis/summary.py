@@ -18,14 +18,13 @@ from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
 from lattice_flows.analysis.table import WEIGHT, Result, Table, bin_size
 from lattice_flows.analysis.verdict import Evidence, problems
-from lattice_flows.analysis.weights import MIN_EFFECTIVE_WEIGHTS, Flaw, ImportanceWeights, TargetSide
+from lattice_flows.analysis.weights import LOG_Q_ROUNDING, MIN_EFFECTIVE_WEIGHTS, Flaw, ImportanceWeights, TargetSide
 from lattice_flows.sampling.algorithms import MIXED
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import ACCEPTED, HMC_ACCEPTED, LOG_WEIGHT, PROPOSALS, TARGET_LOG_WEIGHT
 
 _NO_FLOW = Flaw("HMC alone gives no importance weights")
 _TARGET_FIELDS = 2**18  # at most, whose weights are read; they are correlated, so the bridge takes more of them
-_LOG_Q_ROUNDING = 1e-7  # for each site, in float32
 
 
 class _FlowQuality(NamedTuple):
@@ -138,7 +137,7 @@ def _can_bridge(ensemble: Ensemble, own: ImportanceWeights, target: TargetSide) 
 
 def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
     # A flow can be so exact that the rounding of log q outweighs the weights' scatter.
-    error = math.hypot(log_z.error, _LOG_Q_ROUNDING * volume)
+    error = math.hypot(log_z.error, LOG_Q_ROUNDING * volume)
     density = replace(log_z, mean=-log_z.mean / volume, error=error / volume)
     return {"log_z": replace(log_z, error=error), "free_energy_density": density}
 

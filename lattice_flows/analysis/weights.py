@@ -18,6 +18,8 @@ _LARGE = 20  # times the mean; a weight below this does no harm, whatever the ta
 _FAIR_ESS = 0.1  # above this, a flow is good enough that more draws are the cheapest cure
 _FAR_ABOVE = 100  # times the mean; a sound flow gives a few thousand of the target's fields no such weight
 _LOG_Z_SLACK = 0.05  # since the audit's short chains understate their error
+LOG_Q_ROUNDING = 1e-7
+"""For each site, in float32."""
 MIN_EFFECTIVE_WEIGHTS = 100
 """With fewer, even log ⟨w⟩ has no Gaussian error."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lattice_flows.theory.lattice import Shape, checked_shape
-from lattice_flows.theory.site_values import Coupling, digest_of
+from lattice_flows.theory.site_values import CouplingValue, digest_of
 from lattice_flows.theory.space import Space
 from lattice_flows.theory.terms import Terms
 
@@ -72,7 +72,7 @@ class Theory(ABC):
 
     @property
     @abstractmethod
-    def values(self) -> dict[str, Coupling]:
+    def values(self) -> dict[str, CouplingValue]:
         """The numbers and the arrays of site values in the action, by their keys."""
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from lattice_flows.theory.base import Action, Symmetry, Theory
 from lattice_flows.theory.lattice import longest_axes
-from lattice_flows.theory.site_values import Coupling, as_text, checked_coupling, plain
+from lattice_flows.theory.site_values import CouplingValue, as_text, checked_coupling, plain
 from lattice_flows.theory.space import Space, checked_components
 
 OWN_KEYS = ("shape", "name", "components")
@@ -44,7 +44,7 @@ class _Named(Theory):
         return Space(self.shape, self.components)
 
     @property
-    def values(self) -> dict[str, Coupling]:
+    def values(self) -> dict[str, CouplingValue]:
         return dict(self.parameters)
 
     @property

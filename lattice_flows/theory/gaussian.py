@@ -94,9 +94,7 @@ def fit_free_field(theory: Theory, well: float | None = None) -> FreeField:
         return replace(like, stiffness=stiffness, mass2=mass2, mean=0.0 if twisted_axes else float(mean))
 
     def free_energy(parameters: np.ndarray) -> float:
-        field = trial(*parameters)
-        entropy = space.components * np.log(field.spectrum).sum() / 2
-        return (_mean_action(action, field.from_noise(noise)) - entropy) / theory.volume
+        return _free_energy(action, trial(*parameters), noise)
 
     with np.errstate(all="ignore"):
         guesses = _first_guesses(action, space, noise, well)
@@ -105,6 +103,16 @@ def fit_free_field(theory: Theory, well: float | None = None) -> FreeField:
         best = trial(*minimize(free_energy, guesses[0], method="Nelder-Mead", options=options).x)
     phi = best.from_noise(noise)
     return replace(best, log_odds=_mean_action(action, -phi) - _mean_action(action, phi))
+
+
+def variational_free_energy(theory: Theory, field: FreeField) -> float:
+    """Return ⟨S⟩ − entropy for each site, up to a constant."""
+    return _free_energy(theory.host_action(), field, _trial_noise(theory))
+
+
+def _free_energy(action: Action, field: FreeField, noise: np.ndarray) -> float:
+    entropy = field.components * np.log(field.spectrum).sum() / 2
+    return (_mean_action(action, field.from_noise(noise)) - entropy) / field.spectrum.size
 
 
 def _own_links(theory: Theory) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from lattice_flows.theory.base import Action, Symmetry, Theory
 from lattice_flows.theory.kinetic import checked_kinetic
 from lattice_flows.theory.lattice import Offset, Shape, longest_axes
-from lattice_flows.theory.site_values import Coupling, as_text, checked_coupling, checked_number, plain
+from lattice_flows.theory.site_values import CouplingValue, as_text, checked_coupling, checked_number, plain
 from lattice_flows.theory.space import DIRICHLET, OPEN, PERIODIC, Space, checked_boundary, checked_components
 from lattice_flows.theory.terms import Terms
 
@@ -73,12 +73,12 @@ class Phi4(Theory):
     """
 
     _: KW_ONLY
-    m2: Coupling | None = None
-    mu2: Coupling | None = None
+    m2: CouplingValue | None = None
+    mu2: CouplingValue | None = None
     kappa: float | None = None
     lam: float | None = None
     g: float | None = None
-    h: Coupling = further("- h phi", lambda shape: Terms(potential={1: -1.0}))  # noqa: RUF009
+    h: CouplingValue = further("- h phi", lambda shape: Terms(potential={1: -1.0}))  # noqa: RUF009
     c6: float = further("+ c6 phi^6", lambda shape: Terms(potential={6: 1.0}))
     components: int = 1
     boundary: str | Sequence[str] = PERIODIC
@@ -126,16 +126,16 @@ class Phi4(Theory):
         )
 
     @property
-    def values(self) -> dict[str, Coupling]:
+    def values(self) -> dict[str, CouplingValue]:
         """The two of the convention, and those of all further terms, which may be 0."""
         return {key: getattr(self, key) for key in COUPLINGS if getattr(self, key) is not None}
 
     @property
-    def _further_values(self) -> dict[str, Coupling]:
+    def _further_values(self) -> dict[str, CouplingValue]:
         return {key: self.values[key] for key in FURTHER_TERMS if np.any(self.values[key])}
 
     @property
-    def _stated_values(self) -> dict[str, Coupling]:
+    def _stated_values(self) -> dict[str, CouplingValue]:
         return {key: self.values[key] for key in self.convention.keys} | self._further_values
 
     @property

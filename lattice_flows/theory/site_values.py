@@ -10,7 +10,7 @@ import numpy as np
 
 from lattice_flows.theory.lattice import Shape
 
-Coupling = float | np.ndarray
+CouplingValue = float | np.ndarray
 
 
 def checked_number(key: str, value: Any) -> float:
@@ -20,7 +20,7 @@ def checked_number(key: str, value: Any) -> float:
     return float(value)
 
 
-def checked_coupling(key: str, value: Any, shape: Shape) -> Coupling:
+def checked_coupling(key: str, value: Any, shape: Shape) -> CouplingValue:
     """Return a number, or a read-only array of the lattice's shape, which may be given as a .npy file."""
     if isinstance(value, str | Path):
         return _checked_array(f"theory.{key}: {value}", _loaded(key, Path(value).expanduser()), shape)
@@ -39,7 +39,7 @@ def _loaded(key: str, path: Path) -> np.ndarray:
         raise ValueError(f"theory.{key}: {path} holds no numbers as numpy.save writes them ({error})") from None
 
 
-def _checked_array(name: str, value: Any, shape: Shape) -> Coupling:
+def _checked_array(name: str, value: Any, shape: Shape) -> CouplingValue:
     values = np.asarray(value)
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds {values.dtype.name}; give real numbers")
@@ -59,10 +59,10 @@ def digest_of(values: np.ndarray) -> str:
     return hashlib.sha256(values.astype("<f8").tobytes()).hexdigest()[:10]
 
 
-def plain(value: Coupling) -> Any:
+def plain(value: CouplingValue) -> Any:
     """Return a coupling as a file stores it."""
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def as_text(value: Coupling) -> str:
+def as_text(value: CouplingValue) -> str:
     return f"the site values {digest_of(value)}" if isinstance(value, np.ndarray) else repr(value)

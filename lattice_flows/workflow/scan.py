@@ -1,6 +1,5 @@
 """A grid of runs over couplings and lattice sizes."""
 
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -11,14 +10,14 @@ import numpy as np
 
 from lattice_flows.analysis.scaling import Scan
 from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode
-from lattice_flows.config.reading import ConfigSource, parse, read_values
+from lattice_flows.config.reading import ConfigSource, parse
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Theory
 from lattice_flows.theory.kinetic import Link
-from lattice_flows.workflow.folder import Folder
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.run import Run
+from lattice_flows.workflow.run_set import RunSet
 from lattice_flows.workflow.scan_table import check_convention, point_folder, update_table
 
 _MAX_POINTS = 10_000  # more are a slip, such as a list where a shape was meant
@@ -51,9 +50,9 @@ class Grid:
     ) -> None:
         if not 0 <= task < tasks:
             raise ValueError(f"--task is {task}, but counts from 0 and must be less than --tasks, which is {tasks}")
-        self._values, self._folder = read_values(config, overrides), folder.expanduser()
-        points = [parse(self._values | {"theory": point}, own.action) for point in _points(self._values.get("theory"))]
-        theories, self._seed, self._own = [theory for theory, _ in points], points[0][1].seed, own
+        self._points = points = RunSet(config, overrides, folder, own)
+        self._values, self._folder = points.values, points.folder
+        theories = [parse(self._values | {"theory": p}, own.action)[0] for p in _points(self._values.get("theory"))]
         self._theories = list(dict.fromkeys(sorted(theories, key=lambda theory: theory.volume)))
         self._share = [self._theories[k] for k in np.array_split(np.arange(len(self._theories)), tasks)[task]]
         for theory in self._share:
@@ -71,18 +70,12 @@ class Grid:
         return update_table(self._folder, self._theories)
 
     def _run(self, theory: Theory) -> Run:
-        folder, train = point_folder(self._folder, theory), dict(self._values.get("train", {}))
-        # With one seed for all, neighbouring points would share their noise, and a fit would take it for signal.
-        seed = int.from_bytes(hashlib.sha256(f"{self._seed} {folder.name}".encode()).digest()[:6])
-        values = self._values | {"theory": theory, "seed": seed}
-        if Folder.at(folder).config:
-            train.pop("start_from", None)  # the folder knows which it was
-        elif nearest := self._nearest(theory):
-            # A shipped model may be trained on a lattice that the scan has yet to reach.
-            shipped = with_shipped_start(theory, parse(values)[1]).train.start_from and not train.get("start_from")
-            if nearest.shape == theory.shape or not shipped:
-                train["start_from"] = str(point_folder(self._folder, nearest).absolute())
-        return Run(values | {"train": train}, (), folder, own=self._own)
+        nearest, settings = self._nearest(theory), self._points.settings
+        # A shipped model may be trained on a lattice that the scan has yet to reach.
+        is_shipped = not settings.train.start_from and with_shipped_start(theory, settings).train.start_from
+        return self._points.run_of(
+            theory, None if nearest and nearest.shape != theory.shape and is_shipped else nearest
+        )
 
     def _nearest(self, theory: Theory) -> Theory | None:
         """Return the point with a finished model that is nearest in size, and then in the terms of its action."""

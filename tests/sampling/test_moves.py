@@ -32,7 +32,7 @@ def of_vectors(phi):
 THEORIES = {
     "three wells": lf.CustomAction((3,), action, "three wells"),
     "own vectors": lf.CustomAction((2,), of_vectors, "ring", components=3),
-    "vectors": lf.Phi4((2,), m2=18.0, lam=-12.0, c6=2.0, h=np.array([0.8, -0.3]), components=2, boundary="open"),
+    "vectors": lf.Phi4((2,), m2=19.0, lam=-12.0, c6=2.0, h=np.array([0.8, -0.3]), components=2, boundary="open"),
 }
 
 

@@ -124,7 +124,7 @@ def test_a_scan_goes_on_in_another_folder(tmp_path):
     )
     lf.scan(*THEORY, *keys, out=folder, progress=False)
     first, second = lf.load_scan(folder).rows
-    np.testing.assert_equal(first, first_row)
+    np.testing.assert_equal(first, first_row | {"c6": 0.0})
     assert_same_file(folder / first_point, FORMATS / "1" / "scan" / first_point)
     assert_agrees({name: lf.Estimate(second[name], second[f"{name}_error"]) for name in EXACT}, EXACT, 0.2)
     assert not list(folder.glob("*.original*"))

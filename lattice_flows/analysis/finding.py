@@ -1,0 +1,52 @@
+"""The result of a study that rests on several runs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from lattice_flows.analysis.display import Rows, html_table, text_table
+from lattice_flows.analysis.estimate import Estimate, strict
+from lattice_flows.analysis.table import unknown_observable
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Finding(Mapping[str, Estimate]):
+    """Estimates by name, with a verdict. `about` says what they are of, and `runs` names the folders behind them."""
+
+    about: list[str]
+    estimates: dict[str, Estimate]
+    problems: list[str]
+    runs: list[str]
+
+    def __getitem__(self, name: str) -> Estimate:
+        if name not in self.estimates:
+            raise unknown_observable(name, self)
+        return self.estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    @property
+    def trusted(self) -> bool:
+        return not self.problems
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        return strict({name: getattr(self, name) for name in ("about", "estimates", "trusted", "problems", "runs")})
+
+    def _tables(self) -> list[Rows]:
+        return [[["quantity", "mean(error)"], *self.estimates.items()]]
+
+    def _verdict(self) -> list[str]:
+        return ["Verdict: trusted." if self.trusted else "Verdict: NOT TRUSTED.", *(f"- {p}" for p in self.problems)]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(["\n".join(self.about), *map(text_table, self._tables()), "\n".join(self._verdict())])
+
+    def _repr_html_(self) -> str:
+        paragraphs = (f"<p>{escape(line)}</p>" for line in (*self._verdict(), *self.about))
+        return "".join([*paragraphs, *map(html_table, self._tables())])
