@@ -28,5 +28,6 @@ from .workflow.job import Interrupted as Interrupted
 from .workflow.merge import merge as merge
 from .workflow.model import Model as Model
 from .workflow.model import load_model as load_model
+from .workflow.potential import potential as potential
 from .workflow.run import run as run
 from .workflow.scan import scan as scan

@@ -207,6 +207,26 @@ def interface(
 
 
 @app.command()
+def potential(
+    config: Config,
+    out: OutFolder,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+    time_limit: TimeLimit = None,
+) -> None:
+    """Find the constraint effective potential, -log P(M), down to the valley between the peaks."""
+
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.potential import find_potential
+
+        return find_potential(config, overrides or (), out, job, start)
+
+    _study(work, as_json, device, cores, time_limit)
+
+
+@app.command()
 def coexistence(
     config: Config,
     out: OutFolder,

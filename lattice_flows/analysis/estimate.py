@@ -54,6 +54,9 @@ def with_error(mean: float, error: float) -> str:
     """Write 10.591 ± 0.052 as 10.591(52): two digits of the error, in the last places of the mean."""
     if not (math.isfinite(mean) and 0 < error < math.inf):
         return f"{mean:.6g}"
+    exponent = math.floor(math.log10(max(abs(mean), error)))
+    if abs(exponent) > 9:
+        return f"{with_error(mean / 10.0**exponent, error / 10.0**exponent)}e{exponent}"
     decimals = max(1 - math.floor(math.log10(float(f"{error:.2g}"))), 0)
     digits = f"{error:.1f}" if decimals == 1 else f"{error * 10**decimals:.0f}"
     return f"{mean:.{decimals}f}({digits})"

@@ -37,6 +37,8 @@ _SIZES: dict[tuple[int, float], tuple[Any, ...]] = {
 
 In two dimensions the near neighbours' non-linear effects matter most, and in more the far ones.
 """
+_WINDOW_SIZES = {"neighbours": [16, 28], "far": [12, 228], "width": [9, 24]}
+_WINDOW_CHAINS = {"chains": 64, "thermalization": 160}
 _HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**19, 4: 2**17}  # where our best flows have an ESS of a few percent
 _CHECKERBOARD_NEIGHBOURS = {1: [6], 2: [16], 3: [38], 4: [40]}  # whole shells of the other colour
 
@@ -88,6 +90,18 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     train = train.filled({"learning_rate": rate, "zero_mode_steps": _ZERO_MODE_STEPS if may_collapse else 0})
     thin = 2 ** max(math.ceil(math.log2(4 * math.prod(theory.field_shape) / _FIELD_BYTES_PER_DRAW)), 0)
     return settings.replace(flow=flow, train=train, sample=settings.sample.filled({"thin": thin}))
+
+
+def for_windows(theory: Theory, settings: Settings) -> Settings:
+    """Resolve the keys for umbrella windows. To hold M, the coarse levels must see all that has been drawn."""
+    sizes = _WINDOW_SIZES if _dimensions(theory) == 2 and not settings.flow.neighbours else {}
+    flow = settings.flow.filled({"symmetric": False, "wells": False, "phases": 1} | sizes)
+    if flow.symmetric or flow.phases != 1 or flow.architecture == "checkerboard":
+        raise ValueError(
+            "a window's flow is multiscale, with one phase and no symmetry; leave those keys of [flow] out"
+        )
+    train, sample = settings.train.filled({"learning_rate": 0.005}), settings.sample.filled(_WINDOW_CHAINS)
+    return resolve(theory, settings.replace(flow=flow, train=train, sample=sample), None)
 
 
 def _dimensions(theory: Theory) -> int:

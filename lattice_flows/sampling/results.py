@@ -23,6 +23,14 @@ class Draws(NamedTuple):
     phi: Any = None  # of some draws only
 
 
+class WindowDraws(NamedTuple):
+    """The chains of an umbrella window, as (chain, draw)."""
+
+    magnetization: Any
+    target_log_weight: Any  # of the chains' fields
+    log_weight: Any  # of the proposals, of which a draw has several along one more axis
+
+
 class Excursions(NamedTuple):
     """Fields forced into one rare sector, as (chain, excursion)."""
 

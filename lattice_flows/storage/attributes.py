@@ -60,6 +60,14 @@ class CheckpointAttributes(Attributes):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WindowAttributes(Attributes):
+    kind = "window"
+
+    plan: str
+    window: list[float]  # the umbrella's centre and width; the mean and the spread of M, and U there
+
+
+@dataclass(frozen=True, kw_only=True)
 class EnsembleAttributes(Attributes):
     kind = "ensemble"
 

@@ -6,11 +6,12 @@ where they would be equal, until that is near enough to reach by reweighting.
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.finding import Finding
-from lattice_flows.analysis.phase_balance import Balance
+from lattice_flows.analysis.phase_balance import Balance, delta_of_chains
 from lattice_flows.config.own_code import NO_OWN_CODE
 from lattice_flows.config.reading import ConfigSource, parse
 from lattice_flows.storage import Ensemble, load_ensemble
@@ -52,18 +53,21 @@ def find_coexistence(
         runs.append(here)
         ensemble = load_ensemble(points.folder_of(here))
         balance = Balance.of(ensemble, cut)
-        root = _root(ensemble, cut, key) if _sees_both(balance) else None
-        if is_near := root is not None and abs(balance.delta.mean) < _NEAR:
+        root, slope = _root(ensemble, cut, key) if _sees_both(balance) else (None, math.nan)
+        if root is not None and abs(balance.delta) < _NEAR:
+            delta = delta_of_chains(ensemble, cut, **{key: root})
+            found = replace(delta, mean=root - delta.mean / slope, error=delta.error / abs(slope))
+            problems = [*analysis.problems, *filter(None, [found.reason, _why_not_separate(balance)])]
             break
-        search.advance(balance.delta.mean > 0, root and root.mean)
-
-    if is_near and root:
-        problems = [*analysis.problems, *_flaws(Balance.of(ensemble, cut, **{key: root.mean}), analysis.importance)]
+        search.advance(balance.delta > 0, root)
     else:
-        problems = [f"{_MOST_RUNS} runs found no {key} at which both phases count; raise train.steps"]
-    about = [f"Coexistence on {shape_text(theory.shape)}, from a run at {here.formula}"]
-    estimates = {key: root if is_near and root else Estimate.unknown(problems[0])}
-    return Finding(about=about, estimates=estimates, problems=problems, runs=[points.folder_of(t).name for t in runs])
+        problems = [f"{_MOST_RUNS} runs found no {key} at which both phases count; the transition may be continuous"]
+        found = Estimate.unknown(problems[0])
+    about, names = (
+        f"Coexistence on {shape_text(theory.shape)}, from a run at {here.formula}",
+        map(points.folder_of, runs),
+    )
+    return Finding(about=[about], estimates={key: found}, problems=problems, runs=[folder.name for folder in names])
 
 
 def _checked(theory: Theory, points: RunSet) -> Phi4:
@@ -104,26 +108,21 @@ def _sees_both(balance: Balance) -> bool:
     return all(one.count * one.ess >= _LEAST_WEIGHTS for one in (balance.ordered, balance.disordered))
 
 
-def _root(ensemble: Ensemble, cut: float, key: str) -> Estimate:
-    """Solve Δ = 0 by Newton's method. Δ is nearly straight, so three steps leave nothing."""
+def _root(ensemble: Ensemble, cut: float, key: str) -> tuple[float, float]:
+    """Return where Δ = 0, and its slope there, by Newton's method. Δ is nearly straight, so three steps will do."""
     value = ensemble.theory.couplings[key]
-    step = 1e-6 * max(abs(value), 1e-2)
+    step, least = 1e-6 * max(abs(value), 1e-2), value / 2 if key == "kappa" else -math.inf
     for _ in range(3):
         delta, further = (Balance.of(ensemble, cut, **{key: x}).delta for x in (value, value + step))
-        slope = (further.mean - delta.mean) / step
-        value = value - delta.mean / slope
-        value = max(value, ensemble.theory.couplings[key] / 2) if key == "kappa" else value
-    return Estimate(value, delta.error / abs(slope))
+        slope = (further - delta) / step
+        value = max(value - delta / slope, least)
+    return value, slope
 
 
-def _flaws(balance: Balance, importance: dict[str, Estimate]) -> list[str]:
-    phases = {"ordered": balance.ordered, "disordered": balance.disordered}
-    flaws = [f"in the {name} phase, {one.flaw.text}; raise train.steps" for name, one in phases.items() if one.flaw]
-    if not flaws and (reason := importance["phi2"].reason):
-        flaws.append(f"{reason}; raise train.steps")
-    if balance.share_between > _SEPARATE:
-        flaws.append(
-            f"the phases are not separate: {balance.share_between:.0%} of one lies between their peaks; use a larger "
-            "lattice, unless the transition is not of first order"
-        )
-    return flaws
+def _why_not_separate(balance: Balance) -> str | None:
+    if balance.share_between <= _SEPARATE:
+        return None
+    return (
+        f"the phases are not separate: {balance.share_between:.0%} of one lies between their peaks; use a larger "
+        "lattice, unless the transition is not of first order"
+    )
