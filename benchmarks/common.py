@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import tomli_w
 
 from lattice_flows import Estimate, Phi4
@@ -88,6 +89,14 @@ def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
+def _short(key, values):
+    return "/".join(values) if key == "boundary" else "given" if key == "kinetic" else "by site"
+
+
 def describe(theory):
-    couplings = (f"{key} {value:g}" for key, value in theory.items() if key != "shape")
+    couplings = (
+        f"{key} {value:g}" if np.ndim(value) == 0 else f"{key} {_short(key, value)}"
+        for key, value in theory.items()
+        if key != "shape"
+    )
     return ", ".join(["×".join(map(str, theory["shape"])), *couplings])

@@ -3,6 +3,8 @@
 The theories are in the hopping convention, in one to four dimensions, on even, odd and thin lattices. They lie in both
 phases and near the critical line, with lam from 0.001 to 100, and two in five have a small field. Several share
 each lattice, and so its compiled programs. Every core takes a share, and the same command resumes.
+
+With --wider they are in the (m2, lam) convention instead, with random components, boundaries, links, site values and c6.
 """
 
 import argparse
@@ -67,6 +69,51 @@ def random_theory(rng, shape, tilted):
     return theory | ({"h": log_uniform(rng, 0.1 / scale, 10 / scale)} if tilted else {})
 
 
+def wider_groups(seed, count, per_lattice, most_sites):
+    """Yield lists of theories that share a lattice and a kind. Each kind has two further keys, or more."""
+    rng = np.random.default_rng([seed, 1])
+    kinds = ["components", "boundary", "kinetic", "h", "c6", "m2"]
+    for number in range(-(-count // per_lattice)):
+        chosen = {kinds[number % len(kinds)], *rng.choice(kinds, 2)}
+        shape = [max(side, 3) for side in random_shape(rng, 1 + number % 3, most_sites // (1 + ("c6" in chosen)))]
+        units, shared = np.eye(len(shape), dtype=int), {}
+        offsets = [*units.tolist(), (units[0] + units[-1]).tolist()]
+        if "components" in chosen:
+            shared["components"] = int(rng.choice([2, 2, 3, 4]))
+        if "boundary" in chosen:
+            shared["boundary"] = rng.permutation(["antiperiodic", "open", "dirichlet", "periodic"])[
+                : len(shape)
+            ].tolist()
+        yield [wider_theory(rng, shape, chosen, offsets) | shared for _ in range(per_lattice)]
+
+
+def wider_theory(rng, shape, chosen, offsets):
+    hopping = random_theory(rng, shape, tilted=False)
+    kappa, lam = hopping["kappa"], hopping["lam"]
+    theory = {"shape": shape, "m2": round((1 - 2 * lam) / kappa - 2 * len(shape), 4), "lam": round(lam / kappa**2, 5)}
+    if "c6" in chosen:  # three wells of about one depth, which simd.c can still cross between
+        lam = -log_uniform(rng, 1, 3)
+        theory |= {"m2": round(lam**2 / 4 * rng.uniform(0.3, 1.1), 4), "lam": lam, "c6": 1.0}
+    if "kinetic" in chosen:
+        weights = [*(log_uniform(rng, 0.3, 2) for _ in shape), round(rng.uniform(-0.15, 0.4), 3)]
+        theory["kinetic"] = [{"offset": o, "weight": w} for o, w in zip(offsets, weights, strict=True)]
+    if "h" in chosen:
+        theory["h"] = rng.normal(0, log_uniform(rng, 0.05, 1), shape).round(4).tolist()
+    if "m2" in chosen:
+        theory["m2"] = rng.normal(theory["m2"], log_uniform(rng, 0.1, 1), shape).round(4).tolist()
+    return theory
+
+
+def wider_truth(theory, seed):
+    keys = {key: value for key, value in theory.items() if key != "shape"}
+    steps = min(2 * 10**7 // math.prod(theory["shape"]), 200_000)
+    found = simd.observables(tuple(theory["shape"]), steps=steps, seed=seed, **keys)
+    terms = (np.abs(theory["m2"]).max() + 8 + abs(theory["lam"]) * found["phi2"][0]) * found["phi2"][0]
+    found["action_density"] = found["action_density"][0], math.hypot(found["action_density"][1], 1e-7 * terms)
+    is_periodic_and_isotropic = not theory.keys() & {"boundary", "kinetic"}
+    return {k: v for k, v in found.items() if is_periodic_and_isotropic or k not in ("structure_factor", "xi")}
+
+
 def truth(theory, seed):
     """Return {name: (mean, error)} in the hopping convention, whose field is that of (m2, lam) over √kappa."""
     shape, kappa, lam = theory["shape"], theory["kappa"], theory["lam"]
@@ -97,7 +144,7 @@ def compare(theory, seed, algorithm):
     start, phi4 = time.monotonic(), lf.Phi4(**theory)
     source = phi4 if algorithm == "hmc" else lf.train(phi4, seed=seed, progress=False)
     analysis = lf.analyze(lf.sample(source, seed=seed, algorithm=algorithm, progress=False))
-    seconds, known = time.monotonic() - start, truth(theory, seed)
+    seconds, known = time.monotonic() - start, (truth if "kappa" in theory else wider_truth)(theory, seed)
     pulls = {
         name: (analysis[name].mean - mean) / math.hypot(analysis[name].error, error)
         for name, (mean, error) in known.items()
@@ -112,7 +159,8 @@ def work(job):
     (first, theories, args), results = job, []
     for number, theory in enumerate(theories, first):
         if not (
-            path := args.out / f"{args.seed}-{args.algorithm}-{args.sites}-{args.per_lattice}-{number}.json"
+            path := args.out
+            / f"{args.seed}-{args.algorithm}-{args.sites}-{args.per_lattice}{'-wider' * args.wider}-{number}.json"
         ).exists():
             result = compare(theory, args.seed * 10**4 + number, args.algorithm)
             path.write_text(json.dumps(result))
@@ -178,11 +226,12 @@ if __name__ == "__main__":
     parser.add_argument("--theories", type=int, default=150)
     parser.add_argument("--per-lattice", type=int, default=8)
     parser.add_argument("--sites", type=int, default=128, help="at most; 512 can take ten minutes for each theory")
+    parser.add_argument("--wider", action="store_true")
     parser.add_argument("--algorithm", default="auto", help="hmc trains nothing, and is far quicker")
     parser.add_argument("--out", type=Path, default=Path("runs/hunt"), help="keeps each theory's result")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    groups = random_groups(args.seed, args.theories, args.per_lattice, args.sites)
+    groups = (wider_groups if args.wider else random_groups)(args.seed, args.theories, args.per_lattice, args.sites)
     jobs = [(number * args.per_lattice, group, args) for number, group in enumerate(groups)]
     jobs.sort(key=lambda job: -math.prod(job[1][0]["shape"]))  # the longest first, so that the cores end together
 

@@ -37,6 +37,8 @@ _SIZES: dict[tuple[int, float], tuple[Any, ...]] = {
 
 In two dimensions the near neighbours' non-linear effects matter most, and in more the far ones.
 """
+_UNEVEN_NETWORKS = {1: 100, 2: 100, 3: 200, 4: 200}
+"""Halving a side that is no power of two leaves unequal gaps. With a network for each, all would learn slowly."""
 _WINDOW_SIZES = {"neighbours": [16, 28], "far": [12, 228], "width": [9, 24]}
 _WINDOW_CHAINS = {"chains": 64, "thermalization": 160}
 _HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**19, 4: 2**17}  # where our best flows have an ESS of a few percent
@@ -73,6 +75,8 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     flow = flow.filled({"layers": 12} | (_checkerboard(theory) if is_checkerboard else _multiscale(theory, flow)))
     if not is_checkerboard and not is_as_it_is:
         flow = flow.filled(_for_the_space(theory, flow, homogeneous=bool(symmetry.homogeneous)))
+        if not settings.flow.neighbours and any(side.bit_count() > 1 for side in theory.shape):
+            flow = flow.filled({"networks": _UNEVEN_NETWORKS[_dimensions(theory)]})
     if flow.boundary:
         flow = flow.replace(boundary=list(checked_boundary(flow.boundary, theory.shape, "flow.boundary")))
     _check_architecture(theory, flow)
@@ -151,7 +155,7 @@ def _for_the_space(theory: Theory, flow: FlowSettings, *, homogeneous: bool) -> 
 
 def _check_architecture(theory: Theory, flow: FlowSettings) -> None:
     if flow.architecture == "checkerboard":
-        for key in ("wells", "far", "width", "neighbours", *_FOR_THE_SPACE):
+        for key in ("wells", "far", "width", "neighbours", "networks", *_FOR_THE_SPACE):
             value = getattr(flow, key)
             if not isinstance(value[0], int) if key in ("width", "neighbours") else value:
                 raise ValueError(f"flow.{key} is {value}, which only the multiscale architecture takes")

@@ -117,6 +117,7 @@ class FlowSettings(Section):
     far: ByLevel[Annotated[Count, Field(ge=0, le=1024)]] | None = None
     separation: ByLevel[Size] | None = None
     layers: Annotated[Count, Field(ge=2, le=256)] | None = None
+    networks: Annotated[Count, Field(ge=1, le=10**4)] | None = None
     final_sites: Annotated[str, _one_of("mean", "weighted", "none")] | None = None
     boundary: Annotated[list[Annotated[str, _one_of(*BOUNDARIES)]], BeforeValidator(_listed)] | None = None
     by_site: bool | None = None

@@ -10,7 +10,7 @@ from lattice_flows.flows.base import Flow
 from lattice_flows.flows.checkerboard import Checkerboard
 from lattice_flows.flows.halves import plan_halves
 from lattice_flows.flows.multiscale import Multiscale
-from lattice_flows.flows.plan import ByLevel, plan_tiers
+from lattice_flows.flows.plan import MAX_NETWORKS, ByLevel, plan_tiers
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.space import Space
 
@@ -34,6 +34,7 @@ def build_flow(
     final_sites: str = "mean",
     boundary: Sequence[str] = (),
     by_site: bool = False,
+    networks: int = MAX_NETWORKS,
     phases: int = 1,
     phase_starts: Sequence[FreeField] = (),
 ) -> Flow:
@@ -54,7 +55,13 @@ def build_flow(
         assert isinstance(neighbours[0], int) and isinstance(width[0], int)
         return Checkerboard(free, plan_halves(free.shape, neighbours[0]), layers=layers, width=width[0], **common)
     tiers = plan_tiers(
-        free.shape, neighbours=neighbours, far=far, separation=separation, width=width, final=final_sites
+        free.shape,
+        neighbours=neighbours,
+        far=far,
+        separation=separation,
+        width=width,
+        final=final_sites,
+        networks=networks,
     )
     space = Space(free.shape, free.components, tuple(boundary))
     return Multiscale(phase_starts or [free] * phases, space, tiers, wells=wells, by_site=by_site, **common)

@@ -32,7 +32,8 @@ from lattice_flows.flows.stencils import Search, Step, final_step
 from lattice_flows.theory.lattice import Shape
 
 _COARSE_SITES = 32  # they are drawn one by one, and evaluated for both signs, so they must be few
-_MAX_NETWORKS = 400  # in a tier; each has weights to train
+MAX_NETWORKS = 400
+"""In a tier, unless the settings say otherwise. Each has weights to train."""
 _FINAL_WIDTH = 3
 
 
@@ -66,6 +67,7 @@ def plan_tiers(
     width: ByLevel,
     far: ByLevel = (0,),
     final: str = "mean",
+    networks: int = MAX_NETWORKS,
 ) -> list[Tier]:
     """Return the tiers in the order of drawing."""
     all_levels, drawn = levels(shape, final_step=final != "none"), np.zeros(np.prod(shape), bool)
@@ -81,7 +83,7 @@ def plan_tiers(
         for members, half in level_steps(level, apart):
             key = (level.number, half) if is_split else (min(level.number, last_setting),)
             groups.setdefault(key, (_Size(*(_of_half(size, half) for size in sizes)), []))[1].append(members)
-    tiers += [_middle_tier(steps, shape, drawn, size) for size, steps in groups.values()]
+    tiers += [_middle_tier(steps, shape, drawn, size, networks) for size, steps in groups.values()]
 
     last = final_step(shape)
     if final == "none" or not len(last.sites):
@@ -99,10 +101,12 @@ def _coarse_tier(members: list[Level], shape: Shape, drawn: np.ndarray, width: i
     return _tier(_with_stencils(steps, shape, drawn, max(len(steps) - 1, 1)), width, far=0)
 
 
-def _middle_tier(steps: list[Level], shape: Shape, drawn: np.ndarray, size: _Size) -> Tier:
+def _middle_tier(steps: list[Level], shape: Shape, drawn: np.ndarray, size: _Size, networks: int) -> Tier:
     others = int(drawn.sum()) + sum(len(step.sites) for step in steps) - 1  # no site can see more
     count = min(size.neighbours + size.far, others)
-    return _tier(_with_stencils(steps, shape, drawn, count), size.width, far=max(count - size.neighbours, 0))
+    return _tier(
+        _with_stencils(steps, shape, drawn, count), size.width, far=max(count - size.neighbours, 0), most=networks
+    )
 
 
 def _with_stencils(steps: list[Level], shape: Shape, drawn: np.ndarray, count: int) -> list[Step]:
@@ -113,15 +117,15 @@ def _with_stencils(steps: list[Level], shape: Shape, drawn: np.ndarray, count: i
     return found
 
 
-def _tier(steps: list[Step], width: int, far: int) -> Tier:
+def _tier(steps: list[Step], width: int, far: int, most: int = MAX_NETWORKS) -> Tier:
     sites, stencil, class_in_step, offsets = (np.concatenate(tables) for tables in zip(*steps, strict=True))
     step = np.repeat(np.arange(len(steps)), [len(step.sites) for step in steps])
     first_class = np.cumsum([0, *(len(step.offsets) for step in steps)])
-    examples, network = _geometries(offsets)
+    examples, network = _geometries(offsets, most)
     return Tier(sites, step, network[first_class[step] + class_in_step], stencil, offsets[examples], width, far)
 
 
-def _geometries(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _geometries(offsets: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a class of sites of each geometry, and each class's geometry.
 
     Where odd sides make too many, the farthest quarter of the neighbours is left out of the comparison, until few
@@ -130,7 +134,7 @@ def _geometries(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     compared = offsets.shape[1]
     while True:
         _, examples, geometry = np.unique(offsets[:, :compared], axis=0, return_index=True, return_inverse=True)
-        if len(examples) <= _MAX_NETWORKS or compared == 1:
+        if len(examples) <= most or compared == 1:
             return examples, geometry
         compared = max(compared * 3 // 4, 1)
 

@@ -64,7 +64,7 @@ class WindowAttributes(Attributes):
     kind = "window"
 
     plan: str
-    window: list[float]  # the umbrella's centre and width; the mean and the spread of M, and U there
+    window: list[float]  # the umbrella's centre and width; the mean and the spread of M, U there, and var(log w)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from lattice_flows.workflow.config_file import recorded_files
 
 _FOUND_BY_RUNNING = ("train.steps", "train.batch", "sample.algorithm", "sample.chains", "sample.thermalization")
 """Keys whose defaults come from the machine or from how training went. Left open, they keep the stored value."""
-_TUNED = ("depth", "wells", "zero_mode", "width", "neighbours", "far", "separation")
+_TUNED = ("depth", "wells", "zero_mode", "width", "neighbours", "far", "separation", "networks")
 """Keys of [flow] whose defaults a release may improve, or which come from the model that it started from."""
 _FREE = ("sample.draws", "sample.batch")
 """Keys that may change from one job to the next."""

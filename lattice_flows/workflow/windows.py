@@ -32,7 +32,7 @@ from lattice_flows.workflow.job import Interrupted, Job
 from lattice_flows.workflow.model import described, flow_arrays, stored_flow
 
 _DRAWS = "draws"
-_FIRST_STEPS, _LEAST_STEPS, _MOST_STEPS = 3000, 400, 1600
+_FIRST_STEPS, _LEAST_STEPS, _MOST_STEPS = 2500, 300, 1500
 _CALLS, _FIELDS = 64, 64  # of the proposals that say where a window lies
 
 
@@ -43,6 +43,7 @@ class Window(NamedTuple):
     mean: float  # of M, roughly
     spread: float
     height: float  # U at the mean, up to a constant
+    variance: float  # of its flow's log-weights
 
 
 class Windows:
@@ -54,10 +55,14 @@ class Windows:
 
     def first(self) -> Window:
         umbrella, free = self._terrain.first()
-        return self._window(umbrella, build_flow(free, seed=self._settings.seed, **self._settings.flow.to_dict()))
+        return self._window(
+            umbrella, build_flow(free, seed=self._settings.seed, **self._settings.flow.to_dict()), _FIRST_STEPS
+        )
 
     def following(self, last: Window, direction: int) -> Window:
-        return self._window(self._terrain.following(last.umbrella, last.mean, last.spread, direction), last.flow)
+        """The worse the last flow, the harder the fields are here, and the longer this one trains."""
+        umbrella = self._terrain.following(last.umbrella, last.mean, last.spread, direction)
+        return self._window(umbrella, last.flow, round(min(_LEAST_STEPS + _MOST_STEPS * last.variance, _MOST_STEPS)))
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.h5"
@@ -65,14 +70,14 @@ class Windows:
     def _seed(self, number: int) -> int:
         return int(np.random.SeedSequence([self._settings.seed, number]).generate_state(1)[0])
 
-    def _window(self, umbrella: Umbrella, start: Any) -> Window:
+    def _window(self, umbrella: Umbrella, start: Any, steps: int) -> Window:
         number = next(self._numbers)
         if (path := self._path(number)).exists():
             content = files.load(path, WindowAttributes)
             self._check_same(path, content.attrs)
             centre, width, *figures = content.attrs.window
             return Window(number, Umbrella(centre, width), stored_flow(path, content, self._terrain.free), *figures)
-        flow = self._trained(number, umbrella, start)
+        flow = self._trained(number, umbrella, start, steps)
         window = Window(number, umbrella, flow, *self._where(number, umbrella, flow))
         self._save(window, None)
         return window
@@ -84,14 +89,11 @@ class Windows:
         ]:
             raise ValueError(f"{path.parent.parent} holds a potential with another {differing[0]}; use a new folder")
 
-    def _trained(self, number: int, umbrella: Umbrella, start: Any) -> Any:
-        """The further off a flow starts, the longer it trains."""
+    def _trained(self, number: int, umbrella: Umbrella, start: Any, steps: int) -> Any:
         train, loss = self._settings.train, reverse_kl(window_action(self._theory, umbrella))
         assert train.learning_rate
         keys: Any = {"batch": train.batch or training_batch(self._theory.volume), "learning_rate": train.learning_rate}
-        trainer = Trainer(start, loss, steps=train.steps or _FIRST_STEPS, seed=self._seed(number), **keys)
-        if number and not train.steps:
-            trainer.choose_steps(lambda variance: 50 * round(min(_LEAST_STEPS * (1 + variance), _MOST_STEPS) / 50))
+        trainer = Trainer(start, loss, steps=train.steps or steps, seed=self._seed(number), **keys)
         with self._job.meter(f"window {number}, training") as show:
             while not trainer.done:
                 self._stop_if_asked(number)
@@ -99,7 +101,7 @@ class Windows:
                 show(trainer.step, trainer.total, f"ESS {trainer.recent('ess'):.1%}")
         return trainer.model
 
-    def _where(self, number: int, umbrella: Umbrella, flow: Any) -> tuple[float, float, float]:
+    def _where(self, number: int, umbrella: Umbrella, flow: Any) -> tuple[float, float, float, float]:
         """The largest weights are capped, so that a single one cannot send the next window astray."""
         problem = Packed.of(Target(window_action(self._theory, umbrella), flow=accelerated(flow)))
         key = stream(self._seed(number), "audit")
@@ -109,7 +111,8 @@ class Windows:
         weights, m = scipy.special.softmax(log_weight), np.nan_to_num(m)
         mean = float(weights @ m)
         spread = math.sqrt(weights @ (m - mean) ** 2)
-        return mean, spread, float(math.log(spread) - scipy.special.logsumexp(log_weight) - umbrella.bias(mean))
+        height = math.log(spread) - scipy.special.logsumexp(log_weight) - umbrella.bias(mean)
+        return mean, spread, float(height), float(log_weight[np.isfinite(log_weight)].var())
 
     def draws(self, window: Window) -> WindowDraws:
         """Return the stored draws, unless more are asked for. The chains then start anew."""
@@ -144,7 +147,7 @@ class Windows:
             raise Interrupted(f"stopped in window {number}")
 
     def _save(self, window: Window, draws: WindowDraws | None) -> None:
-        figures = [*window.umbrella, window.mean, window.spread, window.height]
+        figures = [*window.umbrella, window.mean, window.spread, window.height, window.variance]
         attrs = WindowAttributes(
             **described(self._theory, self._settings, 0.0), plan=window.flow.plan_digest, window=figures
         )
