@@ -4,7 +4,7 @@ The theories are in the hopping convention, in one to four dimensions, on even, 
 phases and near the critical line, with lam from 0.001 to 100, and two in five have a small field. Several share
 each lattice, and so its compiled programs. Every core takes a share, and the same command resumes.
 
-With --wider they are in the (m2, lam) convention instead, with random components, boundaries, links, site values and c6.
+With --wider they are in the (m2, lam) convention, with random components, boundaries, links, site values and c6.
 """
 
 import argparse

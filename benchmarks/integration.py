@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import simd
-from scipy import special
+from scipy import optimize, special
 
 NODES = 16
 SCHEDULES = [(3, 0), (6, 1), (12, 0)]  # sweeps and clusters between measurements
@@ -105,23 +105,37 @@ def coexistence(shape, m2, lam, c6, steps):
 
 
 def barrier(shape, m2, lam, peak, steps, windows=48):
-    """U(0) − U(peak), by integrating the mean force of umbrella windows, which begin as slabs of the right size.
+    """U(0) − U(peak), from umbrella windows that begin as slabs of the right size.
 
-    A window's mean M lies where U′(M) = −stiffness (M − centre), up to its curvature. So the windows are stiff.
+    The value is by the multiple histogram method. The error and the cost are those of integrating the windows' mean
+    forces, which uses the same information.
     """
     stiffness, centres = (1.3 * windows / peak) ** 2, np.linspace(0, peak, windows + 1)
+    edges, histograms = np.linspace(-0.1 * peak, 1.2 * peak, 1301), {}
 
     def at(seed, centre):
         def measure(steps, sweeps, clusters):
-            nodes = simd.graph(shape, m2)
+            nodes, macros = simd.graph(shape, m2), ("UMBRELLA", "START=n.sin")
             nodes["own"][:, 3] = np.where(nodes["own"][:, 2] > np.cos(np.pi * (1 + centre / peak) / 2), peak, -peak)
-            further = stiffness, centre
-            rows, seconds = simd.of_graph(
-                nodes, lam, 0, steps, sweeps, 0, seed, *further, macros=("UMBRELLA", "START=n.sin")
-            )
+            rows, seconds = simd.of_graph(nodes, lam, 0, steps, sweeps, 0, seed, stiffness, centre, macros=macros)
+            histograms[centre] = np.histogram(rows[0], edges)[0] / rows[0].size
             return stiffness * (rows[0] - centre), seconds
 
         return node(measure, steps, [(3, 0), (12, 0)])
 
     weights = np.r_[0.5, np.ones(windows - 1), 0.5] * peak / windows
-    return weighted_sum(weights, [at(seed, centre) for seed, centre in enumerate(centres)])
+    found = weighted_sum(weights, [at(seed, centre) for seed, centre in enumerate(centres)])
+    m, counts = (edges[1:] + edges[:-1]) / 2, sum(histograms.values())
+    log_bias = -stiffness / 2 * (m - centres[:, None]) ** 2
+
+    def log_p(log_z):
+        return np.log(counts + 1e-300) - special.logsumexp(log_bias - log_z[:, None], axis=0)
+
+    def likelihood(log_z):
+        slope = 1 - np.exp(special.logsumexp(log_bias + log_p(log_z), axis=1) - log_z)
+        return log_z.sum() + counts @ special.logsumexp(log_bias - log_z[:, None], axis=0), slope
+
+    u = -log_p(optimize.minimize(likelihood, np.zeros(len(centres)), jac=True, method="BFGS", tol=1e-9).x)
+    near_peak = abs(m - m[u.argmin()]) < 0.01 * peak
+    lowest = np.polyval(np.polyfit(m[near_peak], u[near_peak], 2), m[near_peak]).min()
+    return found._replace(mean=u[abs(m) < 0.02 * peak].mean() - lowest)

@@ -115,3 +115,16 @@ def quadratic_form(shape, m2, boundary, kinetic=None):
             if here is not None and there is not None:
                 matrix += weight * np.outer(there - here, there - here)
     return matrix
+
+
+def ring_probabilities(sites, potential, edges):
+    """The probability of M between consecutive edges on a ring, from Z in an imaginary field."""
+    x, step = np.linspace(-4, 4, 161, retstep=True)
+    link, k = step * np.exp(-((x[:, None] - x) ** 2)), np.arange(1, 120) * 2 * np.pi / (8 * sites)
+
+    def z(field):
+        return np.trace(np.linalg.matrix_power(link * np.exp(1j * field * x - potential(x)), sites))
+
+    transform, totals = np.array([z(one) for one in k]) / z(0), sites * np.asarray(edges)
+    below = totals + 2 * (1j * transform / k * np.exp(-1j * np.outer(totals, k))).real.sum(1)
+    return np.diff(below) / (8 * sites)

@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lattice_flows.config.settings import FlowSettings, Settings
 from lattice_flows.theory import Theory
 from lattice_flows.theory.lattice import Shape, unit_offsets
@@ -20,8 +18,6 @@ _BENDING_FAMILIES = {"spline", "mixture"}  # one of these bends in several place
 _LEARNING_RATE = 0.008
 _ZERO_MODE_STEPS = 200  # enough to split the peak in two, before the layers can settle on one
 _FORWARD_KL_STEPS = 2000
-_MAX_STEPS = 12_000
-_TYPICAL_ERROR = 1.5e-5  # ε = var(log w)/V
 _DEEP_BARRIER = 1.25  # from here on, a site's well is better drawn as a choice
 _SIZE_KEYS = ("neighbours", "far", "width", "separation")
 _SIZES: dict[tuple[int, float], tuple[Any, ...]] = {
@@ -132,24 +128,20 @@ def _multiscale(theory: Theory, flow: FlowSettings) -> dict[str, Any]:
 def _for_the_space(theory: Theory, flow: FlowSettings, *, homogeneous: bool) -> dict[str, Any]:
     """Return the keys that only some theories need. The others leave them out."""
     terms, space = theory.terms, theory.space
-    is_uneven = bool(terms.varying) or not (terms.is_even or space.is_periodic) if terms else not homogeneous
-    keys: dict[str, Any] = {
-        "by_site": is_uneven or None,
-        "boundary": None if space.is_periodic else list(space.boundary),
-    }
-    links = {offset: weight for offset, weight in terms.links_on(space.shape).items() if weight} if terms else {}
+    boundary = None if space.is_periodic else list(space.boundary)
+    if terms is None:
+        links, by_site, phases = dict.fromkeys(unit_offsets(space.shape), 1.0), not homogeneous, 1
+    else:
+        links = {offset: weight for offset, weight in terms.links_on(space.shape).items() if weight}
+        by_site = bool(terms.varying or (space.twisted_axes and not terms.is_even))
+        phases = len(phase_positions(terms))
+
+    axes_differ = len(set(links.values())) > 1 or len(links) < len(unit_offsets(space.shape))
+    sites_differ = by_site or boundary or flow.by_site or flow.boundary
+    final_sites = "weighted" if axes_differ or sites_differ else None
     if any(sum(map(abs, offset)) > 1 for offset in links):
-        keys["final_sites"] = "none"
-    elif (
-        len(set(links.values())) > 1
-        or (terms and len(links) < len(unit_offsets(space.shape)))
-        or flow.by_site
-        or flow.boundary
-        or keys["by_site"]
-        or keys["boundary"]
-    ):
-        keys["final_sites"] = "weighted"
-    phases = len(phase_positions(terms)) if terms else 1
+        final_sites = "none"
+    keys = {"final_sites": final_sites, "boundary": boundary, "by_site": by_site or None}
     return keys | {"phases": phases if phases > 1 else None}
 
 
@@ -203,27 +195,5 @@ def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -
             )
     if as_it_is:
         return flow
-    return {key: value for key, value in flow.items() if key not in _FOR_THE_SPACE} | (
-        {} if even else {"symmetric": False}
-    )
-
-
-def adapting_steps(variance: float, *, volume: int, draws: int, is_new_lattice: bool) -> int:
-    """Choose how long to train a flow that starts from another, given its var(log w) and the draws that it is for.
-
-    The further off it starts, the more steps it needs. Beyond that, training pays while it takes less time than the
-    rejections that it spares. Those are a share √(ε V) of all draws, and a step costs as much as 150 draws.
-    """
-    needed = np.clip(100 + 2500 * math.sqrt(variance / volume), 600 if is_new_lattice else 0, 1000)
-    paying = draws * min(math.sqrt(_TYPICAL_ERROR * volume), 1) / 150
-    return 50 * round(min(max(needed, paying), _MAX_STEPS) / 50)
-
-
-def training_steps(variance: float, *, cost: float) -> int:
-    """Choose the length of training from var(log w) after the pilot; `cost` is one step's work, in sites drawn.
-
-    The worse the flow, the longer it trains: up to 12,000 steps, or about 10⁹ sites drawn, which take one core four
-    minutes. But it always takes 1,000 steps, however long those last.
-    """
-    affordable = min(1.2e9 / cost, _MAX_STEPS)
-    return 100 * round(max(min(4000 * variance, affordable), 1000) / 100)
+    kept = {key: value for key, value in flow.items() if key not in _FOR_THE_SPACE}
+    return kept if even else kept | {"symmetric": False}

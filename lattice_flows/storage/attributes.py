@@ -30,7 +30,7 @@ class Attributes(ByName):
     versions: dict[str, str]
     devices: dict[str, Any]
     training_seconds: float
-    signatures: dict[str, list[float]] | None = None  # of the user's own functions: their values on a few fields
+    signatures: dict[str, list[float | None]] | None = None  # of the user's functions: their values on a few fields
     format: str | None = None  # "lattice_flows" and the kind, once it has been stored
     format_version: int = FORMAT_VERSION  # that the file had when it was read
 

@@ -62,11 +62,12 @@ def find_difference(
     words = list(minus) if isinstance(minus, list | tuple) else [minus]
     changes = [word for word in words if isinstance(word, str) and "=" in word and not Path(word).is_file()]
     files = [word for word in words if word not in changes]
-    if len(files) > 1 or (foreign := [word for word in changes if not word.lower().startswith("theory.")]):
-        raise ValueError(f"--minus takes one configuration, or keys of [theory], not {(files[1:] or foreign)[0]}")
-    other = read_values(files[0], changes) if files else read_values(read_values(config, overrides), changes)
-    first, second = (parse(values, own.action)[0] for values in (points.values, other))
-    if points.folder_of(first) == points.folder_of(second) and first.formula == second.formula:
+    if surplus := [*files[1:], *(word for word in changes if not word.lower().startswith("theory."))]:
+        raise ValueError(f"--minus takes one configuration, or keys of [theory], not {surplus[0]}")
+    first = parse(points.values, own.action)[0]
+    base = files[0] if files else first if isinstance(config, Theory) else points.values
+    second = parse(read_values(base, changes), own.action)[0]
+    if points.folder_of(first) == points.folder_of(second):
         raise ValueError("--minus gives the same theory; name a key that differs, as in --minus theory.lam=5")
     return _compared(points, first, second, job, start)
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.joining import stack
 from lattice_flows.workflow.finish import write_ensemble
+from lattice_flows.workflow.own_functions import changed
 
 _OF_EACH_SOURCE = ("config", "versions", "devices", "model", "thin")
 """The merged file has the first source's as its own."""
@@ -56,10 +55,8 @@ def _check_pair(a: Ensemble, b: Ensemble) -> None:
             f"{a.name} and {b.name} were both drawn with seed {shared.pop()}, so they repeat one random stream; "
             "give each run its own seed"
         )
-    stored, other = (one.attrs.signatures or {} for one in (a, b))
-    for name in stored.keys() & other.keys():
-        if not np.allclose(stored[name], other[name], 1e-6, 0, equal_nan=True):
-            raise ValueError(f"{a.name} and {b.name} have functions of the name {name!r} that differ")
+    if function := changed(a.attrs.signatures, b.attrs.signatures):
+        raise ValueError(f"{function} gives other values in {a.name} than in {b.name}; merge takes one function")
     if differing := set(a.observables) ^ set(b.observables):
         raise ValueError(f"only one of {a.name} and {b.name} has the observable {differing.pop()!r}")
 

@@ -84,9 +84,8 @@ def _outwards(windows: Windows, theory: Phi4, terrain: Terrain) -> Iterator[Wind
 
 
 def _write_table(path: Path, text: str) -> None:
-    """A file of that name is kept if it is not just like ours in its header and its columns."""
-    lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
-    if path.exists() and (lines[:1] != text.splitlines()[:1] or any(line.count(",") != 4 for line in lines)):
+    """A different file of that name is kept, whether it is the user's or of fewer draws."""
+    if path.exists() and path.read_bytes() != text.encode():
         keep_original(path)
     with atomic(path) as stream:
         stream.write(text.encode())

@@ -18,6 +18,7 @@ from lattice_flows.workflow.config_file import write_config
 from lattice_flows.workflow.folder import Folder, remove_checkpoint
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.lock import locked
+from lattice_flows.workflow.own_functions import changed, signatures
 from lattice_flows.workflow.tasks import Stage, tasks_in
 
 if TYPE_CHECKING:
@@ -66,11 +67,13 @@ class Run:
             self._check_own_functions()
 
     def _check_own_functions(self) -> None:
-        from lattice_flows.workflow.own_functions import check_unchanged, signatures
-
         now = signatures(self.theory, self._observables)
         for attrs in filter(None, (self._seen.training, self._seen.sampling)):
-            check_unchanged(self.folder, attrs.signatures or {}, now)
+            if function := changed(attrs.signatures, now):
+                fix = "restore it, or use a new folder"
+                raise ValueError(f"{function} gives other values than when {self.folder} was made; {fix}")
+        if self._seen.sampling and (new := self._observables.keys() - (self._seen.sampling.signatures or {})):
+            raise ValueError(f"{self.folder} has draws without the observable {new.pop()!r}; use a new folder")
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0, *, together: bool = False) -> Analysis | None:
         """Do the work. `start` starts JAX and returns the process's rank; `together` says that there are others."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def point_folder(folder: Path, theory: Theory) -> Path:
     if "kinetic" in names:  # its text is long
         names["kinetic"] = hashlib.sha256(names["kinetic"].encode()).hexdigest()[:10]
     parts = (f"{name}={text}".replace(" ", "-") for name, text in names.items())
-    return folder / "_".join([shape_text(theory.shape), *parts])
+    own = [] if isinstance(theory, Phi4) else [re.sub(r"\W+", "-", theory.to_dict()["name"])[:40]]
+    return folder / "_".join([shape_text(theory.shape), *own, *parts])
 
 
 def check_convention(folder: Path, theory: Theory) -> None:

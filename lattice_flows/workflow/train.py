@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from lattice_flows.config.defaults import adapting_steps, training_steps
+from lattice_flows.config.lengths import adapting_steps, training_steps
 from lattice_flows.config.settings import Settings
 from lattice_flows.device.sizes import CPU_TRAINING_BATCH, training_batch
 from lattice_flows.flows.base import trained_variables

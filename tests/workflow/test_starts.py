@@ -6,7 +6,8 @@ import pytest
 
 import lattice_flows as lf
 import truth
-from lattice_flows.config.defaults import adapting_steps, resolve
+from lattice_flows.config.defaults import resolve
+from lattice_flows.config.lengths import adapting_steps
 from lattice_flows.config.settings import Settings, validated
 from lattice_flows.workflow.run import Run
 from support import FORMATS, assert_agrees
