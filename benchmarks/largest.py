@@ -9,7 +9,6 @@ import numpy as np
 from common import describe, heading, row
 
 import lattice_flows as lf
-from lattice_flows.analysis.weights import ImportanceWeights
 from lattice_flows.flows.base import accelerated
 from lattice_flows.theory.gaussian import fit_free_field
 from lattice_flows.training import fit, reverse_kl
@@ -32,7 +31,7 @@ def log_weights(flow, action, key):
     return -action(phi.astype(float)) - log_q
 
 
-heading("Theory", "Planning, s", "Its memory, GB", "Steps", "Training, s", "var(log w)", "ESS")
+heading("Theory", "Planning, s", "Its memory, GB", "Steps", "Training, s", "var(log w)")
 for name in args.names:
     keys, parent_name, steps, proposals = CASES[name]
     theory, parent = lf.Phi4(**keys), lf.load_model(parent_name)
@@ -43,5 +42,5 @@ for name in args.names:
     seconds = time.process_time() - planned
     with jax.enable_x64(True):
         found = np.ravel([log_weights(flow, theory.action_pytree(), jax.random.key(k)) for k in range(proposals // 16)])
-    figures = f"{seconds:.0f}", f"{found.var():.2g}", f"{ImportanceWeights.of([found]).ess:.1%}"
+    figures = f"{seconds:.0f}", f"{found.var():.1f}"
     row(describe(keys), f"{planned - start:.0f}", f"{memory:.1f}", steps, *figures)

@@ -17,7 +17,7 @@ features differ, at a size near 1 where t bends; their sizes were found by trial
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

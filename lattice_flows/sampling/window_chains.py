@@ -105,5 +105,6 @@ def _draws(problem: _Problem, key: PRNGKeyArray, phi: Phi, step: Array) -> tuple
         record = WindowDraws(m.astype(jnp.float32), log_weight, made.log_weight.T)
         return batch_last(made.held_last(made.phi, phi)), (info.probability, record)
 
-    f, (probability, draws) = jax.lax.scan(draw, batch_last(phi), jax.random.split(key, DRAWS_IN_A_CALL))
+    f, records = jax.lax.scan(draw, batch_last(phi), jax.random.split(key, DRAWS_IN_A_CALL))
+    probability, draws = records
     return batch_first(f), probability.mean(0), jax.tree.map(lambda series: series.swapaxes(0, 1), draws)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.finding import Finding
@@ -59,7 +60,7 @@ def find_difference(
     start: Callable[[], int] = lambda: 0,
 ) -> Finding:
     points = RunSet(config, overrides, folder, own)
-    words = list(minus) if isinstance(minus, list | tuple) else [minus]
+    words: list[Any] = list(minus) if isinstance(minus, list | tuple) else [minus]
     changes = [word for word in words if isinstance(word, str) and "=" in word and not Path(word).is_file()]
     files = [word for word in words if word not in changes]
     if surplus := [*files[1:], *(word for word in changes if not word.lower().startswith("theory."))]:

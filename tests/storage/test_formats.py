@@ -22,13 +22,15 @@ EXACT = truth.reference()[(4, 4), -4.0, 8.0]
 
 
 def stored(*patterns):
-    """The runs that match, of which those with the checkerboard flow take long to compile."""
+    """The runs that match, of which those with the checkerboard flow or a wider theory take long to compile."""
     folders = sorted(folder for pattern in patterns for folder in FORMATS.glob(f"*/{pattern}"))
-    slow = {folder: [pytest.mark.slow] if "checkerboard" in folder.name else [] for folder in folders}
+    slow = {
+        folder: [pytest.mark.slow] if folder.name.startswith(("checkerboard", "wider")) else [] for folder in folders
+    }
     return [pytest.param(folder, id=f"{folder.parent.name}-{folder.name}", marks=slow[folder]) for folder in folders]
 
 
-@pytest.mark.parametrize("folder", stored("*finished", "uneven"))
+@pytest.mark.parametrize("folder", stored("*finished", "uneven", "wider"))
 def test_a_model_gives_the_log_q_that_it_gave_and_saves_as_itself(folder, tmp_path):
     old, model = arrays(folder / "ensemble.h5"), lf.load_model(folder)
     model.save(tmp_path / "model.h5")

@@ -20,6 +20,9 @@ CHECKERBOARD += ("train.steps=400", "train.zero_mode_steps=20", "train.learning_
 # Odd sides, a field, and all kinds of tier.
 UNEVEN = (*SMALL, "theory.shape=[11,13]", "theory.h=0.01", "flow.width=[2,3]", "flow.neighbours=[5,7]", "flow.depth=1")
 UNEVEN += ("flow.separation=[4,2]", "train.steps=20", "sample.algorithm=flow", "sample.chains=8", "sample.draws=64")
+# Places with weights of their own, two phases, vectors, and no final step.
+WIDER = (*UNEVEN, "theory.shape=[7,6]", "theory.boundary=[open,antiperiodic]", "theory.components=2", "theory.c6=1")
+WIDER += ("theory.m2=1", "theory.lam=-2", "theory.kinetic=[{offset=[1,0],weight=1},{offset=[1,1],weight=0.5}]")
 
 
 def stopped(when, work, *words, out):
@@ -48,6 +51,7 @@ RUNS = {
     "checkerboard-training": lambda out: stopped(lambda poll: poll == 20, lf.run, *CHECKERBOARD, out=out),
     "checkerboard-sampling": lambda out: in_sampling(*CHECKERBOARD, "sample.algorithm=mixed", polls=26, out=out),
     "uneven": lambda out: lf.run(*UNEVEN, out=out),
+    "wider": lambda out: lf.run(*WIDER, out=out),
     "scan": scan_with_one_point_done,
 }
 
