@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.storage import Ensemble
-from lattice_flows.theory import Phi4, StoredAction, Theory
+from lattice_flows.theory import Phi4, StoredAction, Symmetry, Theory
 from lattice_flows.theory.custom import slope_name
 from lattice_flows.theory.observables import Columns, Observables, moment_name, odd_density
 from lattice_flows.theory.terms import Terms
@@ -27,7 +27,7 @@ class ActionChange:
     """From an ensemble's action to that with other values of some keys."""
 
     def __init__(self, ensemble: Ensemble, values: Mapping[str, Any]) -> None:
-        old, self.theory = ensemble.theory, _with_values(ensemble.theory, values)
+        old, self.theory = ensemble.theory, _with_values(ensemble, values)
         self._old, self._new = old.terms or Terms(), self.theory.terms or Terms()
         self.definitions = Observables(self.theory)
         self.of_odd_part = not self._new.odd().plus(self._old.odd(), times=-1).is_even
@@ -69,7 +69,8 @@ def _combined(o: Columns, combination: Combination) -> np.ndarray:
     return sum((value * o[name].astype(float) for name, value in combination.items()), 0.0 * o["action_density"])
 
 
-def _with_values(theory: Theory, values: Mapping[str, Any]) -> Theory:
+def _with_values(ensemble: Ensemble, values: Mapping[str, Any]) -> Theory:
+    theory = ensemble.theory
     keys = [*theory.values, *theory.labels.keys() & {"kinetic"}]
     if not keys:
         raise ValueError(f"the custom action {theory.formula!r} has no couplings; give it `parameters` to reweight in")
@@ -79,10 +80,9 @@ def _with_values(theory: Theory, values: Mapping[str, Any]) -> Theory:
         raise ValueError("reweight takes one value for each coupling; call it in a loop for several")
     changed = theory.with_values(values)
     if isinstance(changed, StoredAction):
-        # The new action may not be even. And a term that was switched off may break any symmetry.
-        was_off = any(not np.any(theory.values[key]) for key in values)
-        known = changed.symmetry._replace(even=False, homogeneous=changed.symmetry.homogeneous and not was_off)
-        return replace(changed, found_symmetry=known)
+        return replace(
+            changed, found_symmetry=Symmetry(*(ensemble.attrs.reweighting or {}).get("symmetry", theory.symmetry))
+        )
     if changed.space != theory.space:
         raise ValueError("theory.kinetic would then treat the axes otherwise, so the draws lack its correlators")
     return changed
@@ -94,6 +94,9 @@ def _change_by_slopes(ensemble: Ensemble, new: Theory) -> Combination:
         if slope_name(key) not in ensemble.observables:
             raise ValueError(f"the action of {ensemble.name} is not linear in a number {key}; sample at the new value")
         change[slope_name(key)] = new.couplings[key] - old.couplings[key]
+    together = set(map(slope_name, (ensemble.attrs.reweighting or {}).get("together", ())))
+    if len(change) > 1 and not change.keys() <= together:
+        raise ValueError(f"these couplings multiply each other in the action of {ensemble.name}; change one at a time")
     return change
 
 

@@ -1,9 +1,9 @@
 """The constraint effective potential U(M) = −log P(M), from chains in umbrella windows.
 
 Window k has the density p_k = exp(−S − W_k)/Z_k. Its flow gives Z_k itself, by Bennett's bridge between its proposals
-and its chains. So no error piles up from window to window, and with h_k the histogram of M in window k,
+and its chains. So no error piles up from window to window, and with h_k the histogram of window k's N_k draws,
 
-    P(M) ∝ Σ_k h_k(M) / Σ_k exp(−W_k(M))/Z_k.
+    P(M) ∝ Σ_k h_k(M) / Σ_k N_k exp(−W_k(M))/Z_k.
 
 Neighbouring windows overlap, which gives Z_k/Z_(k+1) a second time and so tests them both. All errors are from a
 jackknife over the chains.
@@ -116,10 +116,12 @@ def combined(windows: Sequence[WindowSums], terrain: Terrain, *, even: bool, abo
     edges = _edges(cells, counts.sum(0), terrain, even=even)
     starts, biases = np.searchsorted(cells, edges), np.array([window.umbrella.bias(cells) for window in windows])
 
+    log_draws = np.log([window.counts.sum() for window in windows])
+
     def potential(sums: list[np.ndarray]) -> np.ndarray:
         log_z = np.array([window.log_z(bridge) for window, bridge in zip(windows, sums[1], strict=True)])
         with np.errstate(divide="ignore"):
-            log_p = np.log(sums[0]) - scipy.special.logsumexp(-biases - log_z[:, None], axis=0)
+            log_p = np.log(sums[0]) - scipy.special.logsumexp(-biases + (log_draws - log_z)[:, None], axis=0)
         total = scipy.special.logsumexp(log_p[cells > 0]) + np.log(2) if even else scipy.special.logsumexp(log_p)
         in_bins = [np.logaddexp.reduce(log_p[low:high]) for low, high in itertools.pairwise(starts)]
         return total - np.array(in_bins) + np.log(np.diff(edges))

@@ -55,6 +55,8 @@ def reweight(ensemble: Source, **couplings: Any) -> dict[str, Estimate]:
     found = {name: result.estimate for name, result in standard_results(table, definitions).items()}
     outdated = set(ensemble.definitions.names) - set(definitions.names)
     outdated |= {"schwinger_dyson"} if change.theory.terms is None else set()
+    taken, keys = (ensemble.attrs.reweighting or {}).get("taken", {}), {key.lower() for key in couplings}
+    outdated |= {name for name in taken if keys & set(taken[name])}  # they were measured at the old couplings
     found = {name: estimate for name, estimate in found.items() if name not in outdated}
     if change.of_odd_part:  # the parity of a user's own observables is unknown
         found = {name: estimate for name, estimate in found.items() if name in definitions.names}

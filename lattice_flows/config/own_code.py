@@ -3,7 +3,7 @@
 import inspect
 import runpy
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,11 @@ class OwnCode(NamedTuple):
     @classmethod
     def of_options(cls, action: str | None, observables: Iterable[str]) -> OwnCode:
         """Run the files that these name, each as FILE.py:NAME."""
-        functions = {text.rpartition(":")[2]: _function("--observable", text) for text in observables}
+        functions: dict[str, Function] = {}
+        for text in dict.fromkeys(observables):
+            if (name := text.rpartition(":")[2]) in functions:
+                raise ValueError(f"--observable names two functions {name}; rename one")
+            functions[name] = _function("--observable", text)
         return cls(_function("--action", action) if action else None, functions)
 
 
@@ -58,6 +62,8 @@ def own_theory(function: Function, keys: Mapping[str, Any]) -> CustomAction:
     parameters = _keywords(function)
     named = {p.name.lower(): p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     name = str(keys.get("name") or getattr(function, "__name__", "action"))
+    if alike := [p.name for p in parameters if named.get(p.name.lower(), p) is not p]:
+        raise ValueError(f"{name} has two couplings that are {alike[0]} but for letter case, which keys do not have")
     given = {key: value for key, value in keys.items() if key not in OWN_KEYS}
     if (unused := given.keys() - named.keys()) and not any(p.kind == p.VAR_KEYWORD for p in parameters):
         raise ValueError(f"theory.{unused.pop()} is given, but {name} takes {', '.join(named) or 'only the field'}")
@@ -82,4 +88,4 @@ def with_couplings(name: str, function: Function, values: Mapping[str, Any]) -> 
     if missing := [p.name for p in parameters if p.default is p.empty and p.name.lower() not in by_name]:
         raise ValueError(f"the observable {name!r} needs {missing[0]}, which is no coupling of the theory")
     couplings = {p.name: by_name[p.name.lower()] for p in parameters if p.name.lower() in by_name}
-    return lambda phi: function(phi, **couplings)
+    return partial(function, **couplings) if couplings else function

@@ -19,16 +19,18 @@ from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
 ConfigSource = str | Path | Mapping[str, Any] | Theory
 
 
+class SiteArray(np.ndarray):
+    """Site values from a theory. In one dimension, a scan would take a plain array for the values to run through."""
+
+
 def read_values(config: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Return a configuration as nested dictionaries, unchecked, with its file names made absolute."""
     values = _read(config)
     changes = dict(map(_parse_override, overrides))
     changed_couplings = [key.removeprefix("theory.") for key in changes if key.startswith("theory.")]
     if isinstance(config, Phi4) and changed_couplings:
-        values["theory"] = {
-            **config.to_dict(),
-            **{k: v for k, v in config.values.items() if np.any(v) or k not in FURTHER_TERMS},
-        }
+        arrays = {key: v.view(SiteArray) for key, v in config.values.items() if isinstance(v, np.ndarray)}
+        values["theory"] = config.to_dict() | arrays
     elif isinstance(config, Theory) and changed_couplings:
         of_theory = {key: changes.pop(f"theory.{key}") for key in changed_couplings}
         if unknown := of_theory.keys() - config.values.keys():
@@ -115,7 +117,7 @@ def _anchor(values: dict[str, Any], folder: Path) -> None:
     def with_files(value: Any) -> Any:
         if isinstance(value, list) and any(map(is_site_file, value)):
             return list(map(with_files, value))
-        return Path(anchored(value)) if is_site_file(value) else value
+        return anchored(value) if is_site_file(value) else value
 
     train, theory = values.get("train"), values.get("theory")
     if isinstance(theory, dict):

@@ -21,6 +21,8 @@ MAX_DRAWS = 2 * 10**9  # they are counted in 32 bits
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("give a number")
+    if is_site_file(value):
+        raise ValueError(f"give a number; only {', '.join(BY_SITE)} can have site values")
     if isinstance(value, str) and not value.isdigit():
         try:
             return float(value)
@@ -40,7 +42,10 @@ def number_or_sites(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple | Mapping):
         raise ValueError("give one value, or use `scan` to run several")
-    return float(_number(value))
+    try:
+        return float(_number(value))
+    except TypeError, ValueError:
+        raise ValueError("give a number, with no separator but a decimal point, or a .npy file") from None
 
 
 def _one_of(*names: str) -> BeforeValidator:

@@ -26,16 +26,18 @@ class Attributes(ByName):
     symmetric: bool  # whether the action is even; the flow has a setting of this name in `config`
     homogeneous: bool | None = None
     isotropic: bool | None = None
+    rotational: bool = True
     config: dict[str, Any]
     versions: dict[str, str]
     devices: dict[str, Any]
     training_seconds: float
     signatures: dict[str, list[float | None]] | None = None  # of the user's functions: their values on a few fields
+    reweighting: dict[str, Any] | None = None  # what their dependence on the couplings allows
     format: str | None = None  # "lattice_flows" and the kind, once it has been stored
     format_version: int = FORMAT_VERSION  # that the file had when it was read
 
     def stored_theory(self) -> Theory:
-        return theory_of(self.theory, Symmetry(self.symmetric, self.homogeneous, self.isotropic))
+        return theory_of(self.theory, Symmetry(self.symmetric, self.homogeneous, self.isotropic, self.rotational))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,18 @@ import numpy as np
 
 from lattice_flows.storage.reading import SharedFile, read_any_index
 
-_AS_JSON = {"theory", "config", "versions", "devices", "free_field", "seeds", "sources", "analysis", "signatures"}
+_AS_JSON = {
+    "theory",
+    "config",
+    "versions",
+    "devices",
+    "free_field",
+    "seeds",
+    "sources",
+    "analysis",
+    "signatures",
+    "reweighting",
+}
 _CHECKSUM = "_crc32"
 _HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
 _CHUNK_BYTES = 2**20  # the size of HDF5's cache of chunks

@@ -30,6 +30,8 @@ OWN_PREFIX = "own_"
 _SERIES = Draws(OBSERVABLES, PROPOSALS, LOG_WEIGHT, ACCEPTED, HMC_ACCEPTED, TARGET_LOG_WEIGHT, FIELDS)  # type: ignore[arg-type]
 _IN_OUTPUTS = ("log_z", "free_energy_density", "slice_power", "weight", "chain_length", "action")
 """Names in analyses and exports that are neither an observable's nor a series'."""
+SCAN_DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
+_IN_SCANS = ("volume", "trusted", "problems", "boundary", "kinetic")
 _SLAB_ENTRIES = 2**22  # 32 MB in float64
 
 
@@ -55,6 +57,14 @@ def reserved_names(theory: Theory) -> set[str]:
     series = Draws._fields[2:]  # those that are no group
     couplings = theory.couplings.keys() & theory.to_dict().keys()
     return {*Observables(theory).names, *series, *AXES, *_IN_OUTPUTS, *couplings, *theory.labels}
+
+
+def check_couplings(theory: Theory) -> None:
+    """Raise if a custom action's coupling would share a column of a table with something else."""
+    taken = {*Observables(theory).names, *Draws._fields, *AXES, *_IN_OUTPUTS, *SCAN_DIAGNOSTICS, *_IN_SCANS}
+    for key in theory.values:
+        if key in taken or key.endswith(("_error", "_values")):
+            raise ValueError(f"the coupling {key!r} has the name of a column of the results; give it another")
 
 
 def check_name(name: str, taken: Collection[str]) -> None:

@@ -23,6 +23,7 @@ class Symmetry(NamedTuple):
     even: bool  # φ → −φ
     homogeneous: bool | None  # translations
     isotropic: bool | None  # exchanging the time axes, over which correlators are averaged
+    rotational: bool = True  # turning the components: all of them if it is even, and otherwise all but the first
 
     @property
     def why_no_correlators(self) -> str | None:
@@ -31,6 +32,8 @@ class Symmetry(NamedTuple):
             return "this file of format 1 does not say whether its action is invariant under translations; sample again"
         if not self.homogeneous:
             return "the action is not invariant under translations, so no correlator depends on distance alone"
+        if not (self.even or self.rotational):
+            return "the action may give any component a mean, and only that of the first is measured"
         return None
 
     @property

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
+import scipy
 
 from lattice_flows.theory.base import Action, Symmetry, Theory
 from lattice_flows.theory.lattice import longest_axes
@@ -89,40 +90,42 @@ class CustomAction(_Named):
 
         translated = (np.roll(phi, 1, axis) for axis in range(1, len(self.shape) + 1))
         swapped = (phi.swapaxes(mu + 1, nu + 1) for mu, nu in itertools.pairwise(longest_axes(self.shape)))
-        return Symmetry(all_alike([-phi], 0), all_alike(translated, _ROUNDING), all_alike(swapped, _ROUNDING))
+        even = all_alike([-phi], 0)
+        turns = [_random_turn(self.components, kept=int(not even))] if self.space.is_vector else []
+        others = (all_alike(moved, _ROUNDING) for moved in (translated, swapped, (phi @ turn for turn in turns)))
+        return Symmetry(even, *others)
 
     @property
     def part_names(self) -> list[str]:
-        return [slope_name(key) for key in self._linear_couplings()]
+        return [slope_name(key) for key in self.couplings if self._is_linear_in([key])]
 
     def parts(self) -> dict[str, Action]:
-        """The action is linear in these couplings, so its difference for any step is its slope."""
+        """The action is linear in each of these couplings, so its difference for any step is its slope."""
 
         def slope(key: str, phi: Any) -> Any:
-            step = _trial_step(self.couplings[key])
-            return (self.with_values({key: self.couplings[key] + step})._of_one(phi) - self._of_one(phi)) / step
+            return (self._shifted({key: 1.0})._of_one(phi) - self._of_one(phi)) / _trial_step(self.couplings[key])
 
-        return {slope_name(key): _of_batches(partial(slope, key)) for key in self._linear_couplings()}
+        names = self.part_names
+        return {slope_name(key): _of_batches(partial(slope, key)) for key in self.couplings if slope_name(key) in names}
 
-    def _linear_couplings(self) -> list[str]:
-        """Return those in which the action is linear, all together. Of two that multiply each other, one is left."""
+    def for_reweighting(self) -> dict[str, Any]:
+        """Return couplings in which it is linear `together`, and the `symmetry` left if all linear ones change."""
+        linear, together = [key for key in self.couplings if self._is_linear_in([key])], list[str]()
+        for key in linear:
+            together += [key] * (not together or self._is_linear_in([*together, key]))
+        return {"together": together, "symmetry": list(self._shifted(_unlike_shares(linear)).symmetry)}
 
-        def change(shares: Mapping[str, float]) -> np.ndarray:
-            moved = {key: self.couplings[key] + x * _trial_step(self.couplings[key]) for key, x in shares.items()}
-            try:
-                return self.with_values(moved).signature() - here
-            except ArithmeticError, TypeError, ValueError:  # the function takes no such values
-                return np.full_like(here, np.nan)
+    def _shifted(self, shares: Mapping[str, float]) -> CustomAction:
+        return self.with_values({k: self.couplings[k] + x * _trial_step(self.couplings[k]) for k, x in shares.items()})
 
-        here, slopes = self.signature() if self.couplings else np.empty(0), dict[str, np.ndarray]()
-        for key in self.couplings:
-            tried = slopes | {key: change({key: 1.0})}
-            shares = {name: -0.37 / (k + 1) for k, name in enumerate(tried)}
-            size = abs(here) + sum(map(abs, tried.values()))
-            is_near = abs(change(shares) - sum(shares[name] * tried[name] for name in tried)) <= _LINEAR * size
-            if is_near[np.isfinite(here)].all():
-                slopes = tried
-        return list(slopes)
+    def _is_linear_in(self, keys: list[str]) -> bool:
+        here, shares = self.signature(), _unlike_shares(keys)
+        try:
+            found, *slopes = (self._shifted(step).signature() - here for step in (shares, *({k: 1.0} for k in keys)))
+        except ArithmeticError, TypeError, ValueError:  # the function takes no such values
+            return False
+        expected, size = np.dot(list(shares.values()), slopes), abs(here) + np.abs(slopes).sum(0)
+        return bool((abs(found - expected) <= _LINEAR * size)[np.isfinite(here)].all())
 
     def first_component(self) -> CustomAction:
         def of_first(phi: Any) -> Any:
@@ -147,7 +150,18 @@ class CustomAction(_Named):
 
 
 def _trial_step(value: float) -> float:
-    return 0.61 * (abs(value) or 1.0)
+    return 0.61 * max(abs(value), 1.0)
+
+
+def _unlike_shares(keys: list[str]) -> dict[str, float]:
+    return {key: -0.37 / (number + 1) for number, key in enumerate(keys)}
+
+
+def _random_turn(components: int, kept: int) -> np.ndarray:
+    """Return an orthogonal matrix that leaves the first few components alone, and includes a reflection."""
+    turn, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(components - kept,) * 2))
+    turn[:, 0] *= -np.sign(np.linalg.det(turn))
+    return scipy.linalg.block_diag(np.eye(kept), turn)
 
 
 def _of_batches(function: Callable[[Any], Any]) -> Action:

@@ -40,7 +40,10 @@ def _loaded(key: str, path: Path) -> np.ndarray:
 
 
 def _checked_array(name: str, value: Any, shape: Shape) -> CouplingValue:
-    values = np.asarray(value)
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths, but theory.shape is {list(shape)}") from None
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds {values.dtype.name}; give real numbers")
     if values.shape != shape:

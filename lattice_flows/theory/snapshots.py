@@ -20,7 +20,7 @@ class Snapshots(NamedTuple):
     @classmethod
     def of(cls, theory: Theory) -> Snapshots:
         symmetry, space = theory.symmetry, theory.space
-        longitudinal = space.is_vector and space.is_periodic and bool(symmetry.homogeneous)
+        longitudinal = space.is_vector and space.is_periodic and bool(symmetry.homogeneous) and symmetry.rotational
         return cls(not symmetry.homogeneous, longitudinal, along_field=not symmetry.even)
 
     def taken(self, phi: FieldStack, space: Space, action: Action) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jaxtyping import Float
 
 from lattice_flows.device.arrays import batch_last, site_sum
 from lattice_flows.theory.lattice import Offset, Shape, ahead, forwards, opposite
-from lattice_flows.theory.space import Space
+from lattice_flows.theory.space import DIRICHLET, Space
 
 _DENSE = 512  # sites, up to which all eigenvalues are quickly found
 _ROUNDING = 1e-12  # of an eigenvalue, relative to the matrix
@@ -105,7 +105,14 @@ class Terms(NamedTuple):
         mass = self.potential.get(2, 0.0) + self.varying.get(2, 0.0)
         if not space.walled_axes and not np.ndim(mass):
             return bool(mass + self.link_cost(space).min() > 0)
-        return bool(min(self.links.values(), default=0) >= 0 < np.min(mass)) or self._is_positive(space)
+        # Links of positive weight cost something for any field that they tie to a Dirichlet end.
+        ends = [axis for axis, kind in enumerate(space.boundary) if kind == DIRICHLET]
+        is_tied = any(
+            w > 0 and np.count_nonzero(o) == 1 and np.any(np.take(o, ends)) for o, w in self.links.items() if ends
+        )
+        if min(self.links.values(), default=0) >= 0 and (np.min(mass) > 0 or (np.min(mass) == 0 and is_tied)):
+            return True
+        return self._is_positive(space)
 
     def _is_positive(self, space: Space) -> bool:
         """Whether the quadratic terms are, for every field."""

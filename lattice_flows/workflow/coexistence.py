@@ -5,7 +5,7 @@ where they would be equal, until that is near enough to reach by reweighting.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,9 @@ from lattice_flows.analysis.phase_balance import Balance, delta_of_chains
 from lattice_flows.config.own_code import NO_OWN_CODE
 from lattice_flows.config.reading import ConfigSource, parse
 from lattice_flows.storage import Ensemble, load_ensemble
+from lattice_flows.storage.attributes import ModelAttributes
+from lattice_flows.storage.files import attributes_if_ours
+from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.lattice import shape_text
 from lattice_flows.theory.phases import gaussian_coexistence, phase_positions
@@ -59,15 +62,27 @@ def find_coexistence(
             found = replace(delta, mean=root - delta.mean / slope, error=delta.error / abs(slope))
             problems = [*analysis.problems, *filter(None, [found.reason, _why_not_separate(balance)])]
             break
-        search.advance(balance.delta > 0, root)
+        earlier = (
+            x for x in _earlier_values(points, here, key) if root is not None and abs((x - root) * slope) < _NEAR / 2
+        )
+        search.advance(balance.delta > 0, next(earlier, root))
     else:
         problems = [f"{_MOST_RUNS} runs found no {key} at which both phases count; the transition may be continuous"]
         found = Estimate.unknown(problems[0])
-    about, names = (
-        f"Coexistence on {shape_text(theory.shape)}, from a run at {here.formula}",
-        map(points.folder_of, runs),
+    about = [f"Coexistence on {shape_text(theory.shape)}, from a run at {here.formula}"]
+    if theory.labels.keys() - {"kinetic"} or not theory.symmetry.even:
+        about.append("The point is this lattice's own; that of an infinite one differs by a power of 1/L.")
+    return Finding(
+        about=about, estimates={key: found}, problems=problems, runs=[points.folder_of(t).name for t in runs]
     )
-    return Finding(about=[about], estimates={key: found}, problems=problems, runs=[folder.name for folder in names])
+
+
+def _earlier_values(points: RunSet, like: Theory, key: str) -> Iterator[float]:
+    """Yield those at which the folder has a model already, as after a search with fewer draws."""
+    for path in sorted(points.folder.glob(f"*/{MODEL}")):
+        attrs = attributes_if_ours(path, ModelAttributes)
+        if attrs and attrs.theory | {key: like.couplings[key]} == like.to_dict() and attrs.theory != like.to_dict():
+            yield attrs.theory[key]
 
 
 def _checked(theory: Theory, points: RunSet) -> Phi4:

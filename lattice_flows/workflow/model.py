@@ -25,7 +25,7 @@ from lattice_flows.storage.layout import AUDIT, CONSTANTS, HISTORY, WEIGHTS, ZER
 from lattice_flows.theory import StoredAction, Theory
 from lattice_flows.theory.gaussian import FreeField
 from lattice_flows.theory.lattice import shape_text
-from lattice_flows.workflow.own_functions import signatures
+from lattice_flows.workflow.own_functions import for_reweighting, signatures
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -82,11 +82,13 @@ def described(
         symmetric=symmetry.even,
         homogeneous=symmetry.homogeneous,
         isotropic=symmetry.isotropic,
+        rotational=symmetry.rotational,
         config=settings.with_theory(theory),
         versions=versions(),
         devices=devices_in_use(),
         training_seconds=training_seconds,
         signatures=signatures(theory, own or {}) or None,
+        reweighting=for_reweighting(theory, own or {}) or None,
     )
 
 

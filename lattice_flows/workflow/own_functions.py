@@ -4,6 +4,7 @@ Files hold no code. They hold each function's *signature*: its values on a few f
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,28 @@ _ROUNDING = 1e-6  # of a sum in float32
 
 def signatures(theory: Theory, observables: Mapping[str, Callable[[Any], Any]]) -> Signatures:
     """Return that of a custom action, and of each of the user's observables."""
-    found = {ACTION: theory.signature()} if isinstance(theory, CustomAction) else {}
+    found = {ACTION: _signature(theory, "the action")} if isinstance(theory, CustomAction) else {}
     for name, function in observables.items():
-        try:
-            found[name] = CustomAction(theory.shape, function, name, components=theory.space.components).signature()
-        except ValueError as error:
-            raise ValueError(str(error).replace("the action", f"the observable {name!r}")) from error
+        as_action = CustomAction(theory.shape, function, name, components=theory.space.components)
+        found[name] = _signature(as_action, f"the observable {name!r}")
     return strict(found)
+
+
+def _signature(function: CustomAction, title: str) -> np.ndarray:
+    try:
+        return function.signature()
+    except ValueError as error:
+        raise ValueError(str(error).replace("the action", title)) from error
+    except TypeError as error:
+        hint = "write it with jax.numpy and with no `if` on the field, and take each coupling as a float"
+        raise ValueError(f"{title} fails on a field ({str(error).splitlines()[0]}); {hint}") from error
+
+
+def for_reweighting(theory: Theory, observables: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
+    """Return what `CustomAction.for_reweighting` does, and under `taken` the couplings that observables were given."""
+    taken = {name: [key.lower() for key in f.keywords] for name, f in observables.items() if isinstance(f, partial)}
+    of_action = theory.for_reweighting() if isinstance(theory, CustomAction) and theory.couplings else {}
+    return of_action | ({"taken": taken} if taken else {})
 
 
 def changed(one: Signatures | None, other: Signatures | None) -> str | None:

@@ -11,7 +11,7 @@ from lattice_flows.analysis.summary import analyze
 from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode, with_couplings
 from lattice_flows.config.reading import ConfigSource, parse, read_values
 from lattice_flows.config.settings import Settings
-from lattice_flows.storage.layout import check_name, reserved_names
+from lattice_flows.storage.layout import check_couplings, check_name, reserved_names
 from lattice_flows.storage.pieces import CHECKPOINT, MODEL
 from lattice_flows.theory import CustomAction
 from lattice_flows.workflow.config_file import write_config
@@ -58,18 +58,19 @@ class Run:
     ) -> None:
         self.theory, self._given = parse(read_values(config, overrides), own.action)
         self.folder, self._stage = folder.expanduser(), stage
-        for name in own.observables:
-            check_name(name, reserved_names(self.theory))
         self._observables = {name: with_couplings(name, f, self.theory.values) for name, f in own.observables.items()}
         self._seen = Folder.at(self.folder)
-        self.tasks = tasks_in(self._seen, self.theory, self._given, stage)
         if self._observables or isinstance(self.theory, CustomAction):
             self._check_own_functions()
+        self.tasks = tasks_in(self._seen, self.theory, self._given, stage)
 
     def _check_own_functions(self) -> None:
         now = signatures(self.theory, self._observables)
+        check_couplings(self.theory)
+        for name in self._observables:
+            check_name(name, reserved_names(self.theory))
         for attrs in filter(None, (self._seen.training, self._seen.sampling)):
-            if function := changed(attrs.signatures, now):
+            if attrs.theory == self.theory.to_dict() and (function := changed(attrs.signatures, now)):
                 fix = "restore it, or use a new folder"
                 raise ValueError(f"{function} gives other values than when {self.folder} was made; {fix}")
         if self._seen.sampling and (new := self._observables.keys() - (self._seen.sampling.signatures or {})):

@@ -10,7 +10,7 @@ import numpy as np
 
 from lattice_flows.analysis.scaling import Scan
 from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode
-from lattice_flows.config.reading import ConfigSource, parse
+from lattice_flows.config.reading import ConfigSource, SiteArray, parse
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Theory
@@ -103,7 +103,7 @@ def _lists_values(key: str, value: Any) -> bool:
     if key in ("shape", "boundary", "kinetic"):
         return any(isinstance(entry, list | tuple | np.ndarray) and not isinstance(entry, Link) for entry in value)
     if isinstance(value, np.ndarray):
-        return value.ndim == 1
+        return value.ndim == 1 and not isinstance(value, SiteArray)
     return not any(isinstance(entry, list) for entry in value)
 
 

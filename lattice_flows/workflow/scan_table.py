@@ -11,7 +11,7 @@ from lattice_flows.analysis.scaling import TABLE, Scan, is_label, load_scan
 from lattice_flows.storage.atomic import keep_original
 from lattice_flows.storage.attributes import EnsembleAttributes
 from lattice_flows.storage.files import Reader, attributes_if_ours
-from lattice_flows.storage.layout import reserved_names
+from lattice_flows.storage.layout import SCAN_DIAGNOSTICS, reserved_names
 from lattice_flows.storage.pieces import ENSEMBLE
 from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.lattice import shape_text
@@ -19,7 +19,6 @@ from lattice_flows.theory.observables import moment_name
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
 
 Row = dict[str, Any]
-_DIAGNOSTICS = ("draws", "ess", "acceptance", "effective_samples", "training_seconds", "sampling_seconds")
 
 
 def point_folder(folder: Path, theory: Theory) -> Path:
@@ -77,7 +76,7 @@ def _rows_written(folder: Path, like: Theory) -> list[Row] | None:
     estimates = reserved_names(like) | set(map(moment_name, powers))
     first = next((attributes_if_ours(path, EnsembleAttributes) for path in folder.glob(f"*/{ENSEMBLE}")), None)
     estimates |= set(first.signatures or () if first else ())  # the user's own observables
-    columns = {"shape", "volume", *COUPLINGS, *like.values, *_DIAGNOSTICS, "trusted", "problems", "action"}
+    columns = {"shape", "volume", *COUPLINGS, *like.values, *SCAN_DIAGNOSTICS, "trusted", "problems", "action"}
     columns |= estimates | {f"{name}_error" for name in estimates} | set(filter(is_label, table.rows[0]))
     is_ours = "action" in table.rows[0] and set(table.rows[0]) <= columns
     return table.rows if is_ours and table.to_csv().encode() == path.read_bytes() else None
@@ -104,7 +103,7 @@ def _row(folder: Path, theory: Theory) -> Row:
     numbers: dict[str, float | None] = {}
     for name, estimate in analysis["observables"].items():
         numbers |= {name: estimate["mean"], f"{name}_error": estimate["error"]}
-    numbers |= {name: diagnostics[name] for name in _DIAGNOSTICS}
+    numbers |= {name: diagnostics[name] for name in SCAN_DIAGNOSTICS}
     return {
         "shape": shape_text(theory.shape),
         "volume": theory.volume,

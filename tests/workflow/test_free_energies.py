@@ -30,9 +30,9 @@ def synthetic_windows(seed, missed=0.0):
         p = np.exp(-well(grid) - umbrella.bias(grid))
         mean = np.average(grid, weights=p)
         p[grid > mean] *= 1 - missed * (number == 4)
-        chains = np.interp(rng.random((64, 200)), np.cumsum(p) / p.sum(), grid + 5e-5)
+        chains = np.interp(rng.random((64, draws := 200 + 400 * (number > 8))), np.cumsum(p) / p.sum(), grid + 5e-5)
         q = stats.norm(mean, 0.1)
-        given, proposed = (-well(m) - umbrella.bias(m) - q.logpdf(m) for m in (chains, q.rvs((64, 200, 2), rng)))
+        given, proposed = (-well(m) - umbrella.bias(m) - q.logpdf(m) for m in (chains, q.rvs((64, draws, 2), rng)))
         windows.append(WindowSums.of(umbrella, WindowDraws(chains, given, proposed), TERRAIN))
     return combined(windows, TERRAIN, even=True, about="")
 

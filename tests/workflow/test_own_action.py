@@ -7,6 +7,8 @@ import pytest
 
 import lattice_flows as lf
 import truth
+from lattice_flows.theory.snapshots import Snapshots
+from lattice_flows.workflow.scan import Grid
 from support import assert_agrees, command
 
 CODE = """
@@ -47,7 +49,8 @@ def test_an_own_action_runs_extends_and_reweights_and_a_change_is_noticed(own, t
     assert analysis.trusted and analysis.diagnostics.draws == 40_000
     assert analysis["quartic"].mean == pytest.approx(analysis["phi4"].mean)
     assert_agrees(analysis, exact(-0.5, 1), 0.02)
-    assert_agrees(lf.reweight(out, m2=-0.4, lam=1.1), exact(-0.4, 1.1), 0.02)
+    assert_agrees(moved := lf.reweight(out, m2=-0.4, lam=1.1), exact(-0.4, 1.1), 0.02)
+    assert "quartic" not in moved and "quartic" in lf.reweight(out, m2=-0.4)
     with pytest.raises(ValueError, match="not linear in a number width"):
         lf.reweight(out, width=1.01)
 
@@ -79,11 +82,41 @@ def test_the_couplings_must_be_those_of_the_function(keys, message, tmp_path):
         lf.run({"theory": {"shape": [4], "m2": 1} | keys}, action=action, out=tmp_path)
 
 
-def test_couplings_that_multiply_each_other_are_not_both_taken_for_linear():
-    theory = lf.CustomAction(
-        (3,), lambda phi, a, b, c: (a * b * phi**2 + c * phi**4).sum(), "f", parameters=dict(a=1, b=2, c=0)
-    )
-    assert theory.part_names == ["slope_a", "slope_c"]
+def test_what_can_be_reweighted_is_found_from_the_function():
+    def action(phi, a, b, h, m):
+        return (a * b * phi**2 + phi**4 - h * phi[0, 0] + m**2 * phi**2).sum()
+
+    theory = lf.CustomAction((3, 3), action, "f", parameters=dict(a=1, b=2, h=0, m=1e-6))
+    assert theory.part_names == ["slope_a", "slope_b", "slope_h"] and all(theory.symmetry)
+    assert theory.for_reweighting() == {"together": ["a", "h"], "symmetry": [False, False, True, True]}
+
+
+@pytest.mark.parametrize(
+    ("term", "has_correlators", "is_split"),
+    [(lambda f: f[:, 0], True, True), (lambda f: f[:, 1], False, False), (lambda f: f**4, True, False)],
+)
+def test_a_vector_has_only_the_correlators_that_its_symmetry_allows(term, has_correlators, is_split):
+    theory = lf.CustomAction((4,), lambda phi: (phi**2).sum() + term(phi).sum(), "f", components=2)
+    assert (not theory.symmetry.why_no_correlators, Snapshots.of(theory).longitudinal) == (has_correlators, is_split)
+
+
+@pytest.mark.parametrize(
+    ("action", "keys", "message"),
+    [
+        (lambda phi, xi: xi * (phi**2).sum(), {"xi": 2}, "name of a column"),
+        (lambda phi: np.sum(np.cos(phi)), {}, "write it with jax.numpy"),
+        (lambda phi, M, m: M * m * phi.sum(), {"m": 1}, "letter case"),
+    ],
+)
+def test_a_mistake_in_an_action_is_named(action, keys, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        lf.run({"theory": {"shape": [4]} | keys}, action=action, out=tmp_path)
+
+
+def test_the_site_values_of_a_chain_are_not_scanned(tmp_path):
+    theory = lf.Phi4((4,), m2=1, lam=1, h=np.array([0.1, -0.2, 0.3, 0]))
+    found = Grid(theory, ["theory.lam=[1,2]"], tmp_path)._theories
+    assert found == [theory, theory.with_values({"lam": 2})]
 
 
 def test_site_values_are_scanned_from_files_and_a_run_keeps_its_own_copy(tmp_path):
