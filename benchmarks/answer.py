@@ -4,46 +4,65 @@ No model was tuned to these theories. Each runs with an empty compilation cache,
 """
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
 from common import CLI, describe, heading, peer, row, run, timed
+
+from lattice_flows.sampling.algorithms import CHAINS, DRAWS, HMC
 
 CASES = [  # with the draws that give about 2·10⁶, 5·10⁵ and 10⁵ effective samples
     ({"shape": (32, 32), "mu2": -1.26, "g": 1.0}, 2_600_000),
     ({"shape": (64, 64), "kappa": 0.3045, "lam": 0.1}, 720_000),
     ({"shape": (128, 128), "mu2": -0.72, "g": 0.5}, 200_000),
 ]
-TOO_LARGE = [({"shape": (64, 64, 64), "kappa": 0.1923, "lam": 0.9}, 100_000)]
-TOO_LARGE += [({"shape": (1024, 1024), "m2": -4.0, "lam": 4.255}, 100_000)]
+TOO_LARGE = {
+    "64^3": {"shape": (64, 64, 64), "kappa": 0.1923, "lam": 0.9},
+    "1024^2": {"shape": (1024, 1024), "m2": -4.0, "lam": 4.255},
+}
 SCAN = """[theory]
 shape = [[8, 8], [16, 16], [32, 32], [64, 64]]
 mu2 = [-1.20, -1.22, -1.24, -1.25, -1.26, -1.27, -1.28, -1.29, -1.31, -1.33]
 g = 1.0
 """
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["runs", "scan"], help="runs, scan, or large, which takes hours")
+parser.add_argument("parts", nargs="*", default=["runs", "scan"], help="runs, scan, 64^3 or 1024^2")
 parser.add_argument("--share", type=float, default=1, help="of the usual draws")
 args = parser.parse_args()
 
 
-def compare(theory, draws, cache, *, cold):
-    words = [f"sample.draws={round(args.share * draws)}"]
-    first, job = run(theory, *words, cache=cache) if cold else None, run(theory, *words, cache=cache)
+def compare(theory, draws, cache):
+    first, job = (run(theory, f"sample.draws={round(args.share * draws)}", cache=cache) for _ in range(2))
     d = job.json["diagnostics"]
     theirs = d["effective_samples"] / peer("cluster", theory)
-    ess = f"{d['ess']:.1%}" if d["algorithm"] != "hmc" else "no flow"
-    seconds = (f"{s:.0f}" if s else "" for s in (job.until("sampling"), job.seconds, first and first.seconds, theirs))
+    seconds = (f"{s:.0f}" for s in (job.until("sampling"), job.seconds, first.seconds, theirs))
     label = describe(theory) + ("" if d["trusted"] else " (not trusted)")
-    row(label, ess, f"{d['effective_samples']:,.0f}", *seconds, f"{theirs / job.seconds:.2f}")
+    row(label, f"{d['ess']:.1%}", f"{d['effective_samples']:,.0f}", *seconds, f"{theirs / job.seconds:.2f}")
 
 
-for part, cases in {"runs": CASES, "large": TOO_LARGE}.items():
-    if part in args.parts:
-        heading("Theory", "ESS", "Effective", "Samples after, s", "Whole, s", "Cold, s", "Clusters, s", "Ratio")
-        for theory, draws in cases:
-            with tempfile.TemporaryDirectory() as cache:
-                compare(theory, draws, cache, cold=part == "runs")
+def project(theory, chains=16, draws=400):
+    """A default run takes hours here. So a short one is timed, whose draws cost as much as those of its warm-up."""
+    job = run(theory, f"sample.chains={chains}", f"sample.draws={chains * draws}")
+    d, warm_up = job.json["diagnostics"], HMC.thermalization(0)
+    of_a_draw = d["sampling_seconds"] / (chains * (draws + warm_up))
+    whole = job.seconds - d["sampling_seconds"] + of_a_draw * (DRAWS + CHAINS * warm_up)
+    theirs, audit = DRAWS / (2 * d["tau_int"]) / peer("cluster", theory), job.until("compiling") - job.until("auditing")
+    times = f"{whole:,.0f}", f"{audit / whole:.0%}", f"{job.gigabytes:.1f}", f"{theirs:,.0f}", f"{theirs / whole:.2f}"
+    row(describe(theory), d["algorithm"], f"{d['tau_int']:.1f}", *times)
+    print({name: str(estimate) for name, estimate in job.estimates.items()}, d["problems"], file=sys.stderr)
+
+
+if "runs" in args.parts:
+    heading("Theory", "ESS", "Effective", "Samples after, s", "Whole, s", "Cold, s", "Clusters, s", "Ratio")
+    for theory, draws in CASES:
+        with tempfile.TemporaryDirectory() as cache:
+            compare(theory, draws, cache)
+
+if large := [TOO_LARGE[part] for part in args.parts if part in TOO_LARGE]:
+    heading("Theory", "Algorithm", "tau_int", "Default run, s", "Audit", "Memory, GB", "Clusters, s", "Ratio")
+    for theory in large:
+        project(theory)
 
 if "scan" in args.parts:
     heading("Scan of 40 points", "Seconds", "Lowest ESS", "Trusted")
