@@ -22,6 +22,7 @@ from common import describe, heading, row
 from scipy import stats
 
 import lattice_flows as lf
+from lattice_flows.device.start import forget_compiled_code
 
 WRONG_SIGMAS = 4.5  # among 1,300 right values, one lies this far out once in a hundred hunts
 # Roughly where the critical line lies, by dimension, at these lam. In one dimension, where the field orders locally.
@@ -166,6 +167,7 @@ def work(job):
             path.write_text(json.dumps(result))
             print(number, *cells(result), sep="; ", file=sys.stderr, flush=True)
         results.append(json.loads(path.read_text()))
+    forget_compiled_code()
     return results
 
 

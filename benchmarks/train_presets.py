@@ -1,4 +1,4 @@
-"""Train the shipped multiscale models anew, in about two hours of one core. The same command resumes.
+"""Train the shipped multiscale models anew, in about three hours of one core. The same command resumes.
 
 Each grows from an earlier one. Copy a folder's model.h5 to runs/pretrained/NAME.h5 to ship it.
 """
@@ -12,6 +12,7 @@ import lattice_flows as lf
 from lattice_flows.config.defaults import usual_sizes
 
 FULL = [f"flow.{key}={value}" for key, value in usual_sizes(lf.Phi4((256, 256), m2=-4.0, lam=4.28)).items()]
+FURTHER = ["flow.neighbours=[[28,16],[48,36],40]", "flow.far=[[64,16],[128,80],120]"]
 RECIPES = {  # the preset, what it grows from, steps, batch, and further keys
     "phi4-32": ("phi4-32", None, 16_000, 32, []),
     "phi4-64": ("phi4-64", None, 12_000, 16, []),
@@ -23,7 +24,9 @@ RECIPES = {  # the preset, what it grows from, steps, batch, and further keys
     "phi4-128": ("phi4-128", "full-64", 5000, 16, ["train.learning_rate=0.002"]),
     "phi4-256": ("phi4-256", "phi4-128", 2500, 16, ["train.learning_rate=0.002"]),
     "first-512": ("phi4-512", "phi4-256", 1000, 16, ["train.learning_rate=0.0015"]),
-    "phi4-512": ("phi4-512", "first-512", 1400, 16, ["train.learning_rate=0.001"]),
+    "second-512": ("phi4-512", "first-512", 1400, 16, ["train.learning_rate=0.001"]),
+    "third-512": ("phi4-512", "second-512", 3000, 16, ["train.learning_rate=0.002"]),
+    "phi4-512": ("phi4-512", "third-512", 2000, 16, ["train.learning_rate=0.0015", *FURTHER]),
     "phi4-3d-8": ("phi4-3d-8", None, 12_000, 32, []),
     "hopping-3d-16": ("hopping-3d-16", None, 12_000, 32, []),
     "hopping-3d-32": ("hopping-3d-32", "hopping-3d-16", 6000, 16, []),

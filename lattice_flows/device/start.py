@@ -1,5 +1,6 @@
 """What must be set before JAX starts."""
 
+import gc
 import os
 import platform
 from collections.abc import Callable
@@ -54,6 +55,14 @@ def start_jax(device: str = "auto", cores: int | None = None, join: Callable[[],
             "--device gpu was given, but JAX finds no GPU; install a cuda extra, and ask the scheduler for one"
         )
     return jax.process_index()
+
+
+def forget_compiled_code() -> None:
+    """Each compiled program keeps a few hundred memory mappings, and Linux allows a process about 65,000."""
+    import jax
+
+    jax.clear_caches()
+    gc.collect()
 
 
 def versions() -> dict[str, str]:

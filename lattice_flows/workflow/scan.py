@@ -12,6 +12,7 @@ from lattice_flows.analysis.scaling import Scan
 from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode
 from lattice_flows.config.reading import ConfigSource, SiteArray, parse
 from lattice_flows.config.starts import with_shipped_start
+from lattice_flows.device.start import forget_compiled_code
 from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Theory
 from lattice_flows.theory.kinetic import Link
@@ -61,11 +62,15 @@ class Grid:
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0) -> Scan:
         """Run what is left to do, and write the table after every point."""
+        last: Theory | None = None
         for number, theory in enumerate(self._share, 1):
             run = self._run(theory)
             if run.tasks.any_left:
                 job.say(f"point {number} of {len(self._share)}: {run.folder.name}")
+                if last and (last.space != theory.space or theory.terms is None):  # nothing of it can be reused
+                    forget_compiled_code()
                 run.execute(job, start)
+                last = theory
                 update_table(self._folder, self._theories)
         return update_table(self._folder, self._theories)
 
