@@ -13,6 +13,7 @@ from lattice_flows.config.defaults import usual_sizes
 
 FULL = [f"flow.{key}={value}" for key, value in usual_sizes(lf.Phi4((256, 256), m2=-4.0, lam=4.28)).items()]
 FURTHER = ["flow.neighbours=[[28,16],[48,36],40]", "flow.far=[[64,16],[128,80],120]"]
+SMALL = ["flow.neighbours=[20]", "flow.far=[76,120]", "flow.width=[9,12]", "flow.separation=[[8,4],4]"]
 RECIPES = {  # the preset, what it grows from, steps, batch, and further keys
     "phi4-32": ("phi4-32", None, 16_000, 32, []),
     "phi4-64": ("phi4-64", None, 12_000, 16, []),
@@ -30,6 +31,7 @@ RECIPES = {  # the preset, what it grows from, steps, batch, and further keys
     "phi4-3d-8": ("phi4-3d-8", None, 12_000, 32, []),
     "hopping-3d-16": ("hopping-3d-16", None, 12_000, 32, []),
     "hopping-3d-32": ("hopping-3d-32", "hopping-3d-16", 6000, 16, []),
+    "o2-3d-16": ("o2-3d-16", None, 6000, 16, SMALL),
     "phi4-4d-8": ("phi4-4d-8", None, 6000, 32, []),
     "ising-limit-32": ("ising-limit-32", None, 12_000, 64, []),
 }
