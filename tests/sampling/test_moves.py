@@ -1,5 +1,7 @@
 """Every reference move, alone, on fields drawn exactly from the target."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ import lattice_flows as lf
 from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.sampling.moves.base import InTurn, Target, Turn
 from lattice_flows.sampling.moves.reference import REFERENCE_MOVES
-from lattice_flows.theory.landscape import explore
+from lattice_flows.theory.landscape import Wells, explore
 
 MOVES = [member for move in REFERENCE_MOVES for member in (move.moves if isinstance(move, InTurn) else [move])]
 ACROSS_BARRIERS = ("sites", "clusters", "jump", "sign")
@@ -32,7 +34,7 @@ def of_vectors(phi):
 THEORIES = {
     "three wells": lf.CustomAction((3,), action, "three wells"),
     "own vectors": lf.CustomAction((2,), of_vectors, "ring", components=3),
-    "vectors": lf.Phi4((2,), m2=19.0, lam=-12.0, c6=2.0, h=np.array([0.8, -0.3]), components=2, boundary="open"),
+    "vectors": lf.Phi4((2,), m2=3.6, lam=-3.0, c6=0.6, h=np.array([0.8, -0.3]), components=2, boundary="open"),
 }
 
 
@@ -48,7 +50,11 @@ def exact(request):
         values = action(box)
         lowest = values.min() - 0.3 if lowest is None else lowest
         fields.append(box[rng.exponential(size=len(box)) > values - lowest])
-    return theory, explore(theory), np.concatenate(fields)[:CHAINS]
+    landscape = explore(theory)
+    if theory.space.is_vector:  # their wells are so shallow that both fits would slide into one
+        fits = [replace(landscape.free, stiffness=4.0, mass2=mass2, mean=mean) for mass2, mean in [(1, 0), (2, 1.3)]]
+        landscape = landscape._replace(barriers=landscape.barriers._replace(wells=Wells.of(fits)))
+    return theory, landscape, np.concatenate(fields)[:CHAINS]
 
 
 @pytest.mark.parametrize(

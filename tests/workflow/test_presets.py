@@ -26,7 +26,11 @@ def test_a_shipped_model_samples_its_theory(name):
     result = lf.analyze(lf.sample(model, draws=16_000, seed=5, progress=False))
     assert (result.diagnostics.algorithm, result.problems) == ("flow", [])
     assert 1 - result.diagnostics.ess == pytest.approx(1 - published_ess(name), rel=0.25, abs=0.004)
-    assert_agrees(result, truth.of_preset(name, model.theory.to_dict()) | {"schwinger_dyson": float(model.theory.components)}, 0.05)
+    assert_agrees(
+        result,
+        truth.of_preset(name, model.theory.to_dict()) | {"schwinger_dyson": float(model.theory.components)},
+        0.05,
+    )
 
 
 @pytest.mark.slow
