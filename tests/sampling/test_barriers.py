@@ -70,14 +70,14 @@ def test_the_links_and_the_potential_of_a_custom_action_are_found():
 )
 def test_hmc_crosses_the_barriers(name):
     theory, known = case(name)
-    result = analyzed(theory, draws=40_000)
+    result = analyzed(theory, draws=80_000 if name.startswith("kinks") else 40_000)
     assert result.trusted
     assert_agrees(result, known, 0.25 if name.startswith("kinks") else 0.025)
 
 
 @pytest.mark.slow
 def test_a_chain_that_a_disordered_start_throws_far_out_comes_back():
-    ensemble = lf.sample(lf.Phi4((128,), m2=-40.0, lam=0.02), chains=256, draws=256 * 30, progress=False)
+    ensemble = lf.sample(lf.Phi4((128,), m2=-40.0, lam=0.02), chains=256, draws=256 * 120, progress=False)
     assert ensemble.read("diagnostics/accepted").any(1).all()
     assert np.ptp(ensemble.observables["phi2"].mean(1)) < 1
 

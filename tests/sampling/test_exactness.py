@@ -189,5 +189,5 @@ def test_a_flow_learns_from_an_ensemble_in_memory_or_in_a_file(ensemble, ensembl
     words = "train.steps=300", "flow.width=8", "flow.depth=2", f"train.ensemble={ensemble_file}"
     command("train", *THEORY, *words, "--out", tmp_path)
     assert lf.load_model(tmp_path).fingerprint == model.fingerprint
-    with pytest.raises(ValueError, match=r"no fields of the lattice \[4, 6\]"):
+    with pytest.raises(ValueError, match=r"no fields of the shape \[4, 6\]"):
         lf.train(lf.Phi4((4, 6), m2=-4.0, lam=8.0), ensemble=ensemble)

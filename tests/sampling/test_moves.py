@@ -27,7 +27,7 @@ def action(phi):
 def of_vectors(phi):
     """A well at zero and a tilted ring, with a term that is no O(3) invariant."""
     square = (phi**2).sum(1)
-    wells = 0.6 * square * (square - 3) ** 2 - 0.3 * phi[:, 0]
+    wells = square * (0.6 * (square - 2.2) ** 2 + 0.6) - 0.3 * phi[:, 0]
     return 0.4 * jnp.sum((phi[0] - phi[1]) ** 2) + wells.sum() + 0.2 * phi[0, 1] * phi[1, 2]
 
 
@@ -52,7 +52,7 @@ def exact(request):
         fields.append(box[rng.exponential(size=len(box)) > values - lowest])
     landscape = explore(theory)
     if theory.space.is_vector:  # their wells are so shallow that both fits would slide into one
-        fits = [replace(landscape.free, stiffness=4.0, mass2=mass2, mean=mean) for mass2, mean in [(1, 0), (2, 1.3)]]
+        fits = [replace(landscape.free, stiffness=4.0, mass2=mass2, mean=mean) for mass2, mean in [(1, 0.3), (2, 1.3)]]
         landscape = landscape._replace(barriers=landscape.barriers._replace(wells=Wells.of(fits)))
     return theory, landscape, np.concatenate(fields)[:CHAINS]
 
@@ -77,7 +77,8 @@ def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, back
         end, state = jax.device_get(jax.jit(lambda *carry: jax.lax.fori_loop(0, 30, update, carry))(start, first_state))
     np.testing.assert_equal(state, first_state)
     start, end = start.reshape(CHAINS, -1), end.reshape(CHAINS, -1)
-    assert (abs(end - start).max(1) > (1.2 if move.name in ACROSS_BARRIERS else 0.01)).mean() > 0.05
+    across = 1.2 / theory.space.components  # the wells of a vector are nearer, and a move is shared among components
+    assert (abs(end - start).max(1) > (across if move.name in ACROSS_BARRIERS else 0.01)).mean() > 0.05
     for f in (lambda p: p.sum(1), lambda p: (p**2).sum(1), lambda p: p.sum(1) ** 2, lambda p: p.prod(1)):
         change = f(end) - f(start)
         assert abs(change.mean()) <= 4 * change.std() / len(change) ** 0.5

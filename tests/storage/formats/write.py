@@ -22,6 +22,7 @@ UNEVEN = (*SMALL, "theory.shape=[11,13]", "theory.h=0.01", "flow.width=[2,3]", "
 UNEVEN += ("flow.separation=[4,2]", "train.steps=20", "sample.algorithm=flow", "sample.chains=8", "sample.draws=64")
 # Places with weights of their own, two phases, vectors, and no final step.
 WIDER = (*UNEVEN, "theory.shape=[7,6]", "theory.boundary=[open,antiperiodic]", "theory.components=2", "theory.c6=1")
+WIDER += ("train.steps=300", "sample.thin=1")
 WIDER += ("theory.m2=1", "theory.lam=-2", "theory.kinetic=[{offset=[1,0],weight=1},{offset=[1,1],weight=0.5}]")
 
 
