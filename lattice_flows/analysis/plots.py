@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from lattice_flows.analysis.correlators import correlators
+from lattice_flows.analysis.correlators import Correlators, correlators
 from lattice_flows.analysis.observables import chain_table
 from lattice_flows.analysis.profiles import profiles
 from lattice_flows.analysis.source import Source
@@ -106,9 +106,8 @@ def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _half_curves(ax: Axes, ensemble: Source, name: str) -> Axes:
+def _half_curves(ax: Axes, found: Correlators, name: str) -> Axes:
     """Draw a curve along time, or its longitudinal and transverse parts."""
-    found = correlators(ensemble)
     if found.reason:
         raise ValueError(f"there are no correlators: {found.reason}")
     for (label, part), marker in zip((found.parts or {"": found}).items(), "os", strict=False):
@@ -123,13 +122,14 @@ def _half_curves(ax: Axes, ensemble: Source, name: str) -> Axes:
 def correlator(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The zero-momentum correlator."""
     ax = axes(ax, title="Zero-momentum correlator", xlabel="t", ylabel="C(t)", yscale="log")
-    return _half_curves(ax, ensemble, "zero_momentum")
+    return _half_curves(ax, correlators(ensemble), "zero_momentum")
 
 
 def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The effective mass, wherever it can be estimated."""
-    title = "Effective mass: the tunnelling gap" if correlators(ensemble).tunnelling else "Effective mass"
-    return _half_curves(axes(ax, title=title, xlabel="t", ylabel="m(t)"), ensemble, "effective_mass")
+    found = correlators(ensemble)
+    title = "Effective mass: the tunnelling gap" if found.tunnelling else "Effective mass"
+    return _half_curves(axes(ax, title=title, xlabel="t", ylabel="m(t)"), found, "effective_mass")
 
 
 def profile(ensemble: Source, ax: Axes | None = None, *, name: str = "phi2") -> Axes:

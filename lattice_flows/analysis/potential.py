@@ -84,6 +84,11 @@ class WindowSums(NamedTuple):
     counts: np.ndarray  # (chain, cell)
     drift: float  # of M from the chains' first halves to their second, in σ
 
+    @property
+    def mean(self) -> float:
+        """The mean of M over all the window's draws."""
+        return float(np.average(self.cells, weights=self.counts.sum(0)))
+
     @classmethod
     def of(cls, umbrella: Umbrella, draws: WindowDraws, terrain: Terrain) -> WindowSums:
         def bridge(guess: float) -> np.ndarray:
@@ -167,7 +172,7 @@ def _barrier(edges: np.ndarray, u: np.ndarray, lowest: int) -> np.ndarray:
 def _problems(windows: Sequence[WindowSums]) -> list[str]:
     problems = []
     for window in windows:
-        place = f"at M = {np.average(window.cells, weights=window.counts.sum(0)):.3g}"
+        place = f"at M = {window.mean:.3g}"
         if not jackknife(lambda sums, window=window: window.log_z(sums[0]), [window.bridge]).error < _GREATEST_ERROR:  # type: ignore[misc]
             problems.append(f"the flow of the window {place} hardly overlaps with its chains; {_MORE}")
         elif window.drift > _SIGMAS:
@@ -187,7 +192,7 @@ def _disagreement(one: WindowSums, other: WindowSums) -> str | None:
         return np.array([min(ours, theirs), np.log(ours / theirs)])
 
     (overlap, gap), (_, error) = jackknife(overlaps, [one.bridge, other.bridge, one.counts, other.counts])
-    places = " and ".join(f"{np.average(w.cells, weights=w.counts.sum(0)):.3g}" for w in (one, other))
+    places = " and ".join(f"{w.mean:.3g}" for w in (one, other))
     if not overlap > _LEAST_OVERLAP:
         return f"the windows at M = {places} do not overlap; {_MORE}"
     if abs(gap) > _SIGMAS * error:
