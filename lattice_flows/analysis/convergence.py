@@ -12,9 +12,9 @@ _MAX_RANKED = 2**17  # sorting is slow, so longer chains are thinned to about th
 
 def longest_run(slabs: Iterable[np.ndarray]) -> int:
     """Return the longest run of True along any chain, given consecutive (chain, draw) slabs."""
-    longest, open_run = 0, np.zeros((1, 1), int)
+    longest, open_run = 0, np.zeros((1, 1), np.int32)
     for slab in slabs:
-        position = np.arange(1, slab.shape[1] + 1)
+        position = np.arange(1, slab.shape[1] + 1, dtype=np.int32)
         runs = position - np.maximum.accumulate(np.where(slab, -open_run, position), axis=1)
         longest, open_run = max(longest, int(runs.max())), runs[:, -1:]
     return longest

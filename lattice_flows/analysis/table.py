@@ -28,7 +28,8 @@ _MIN_DRAWS = 8  # fewer cannot show how they are correlated
 
 def bin_size(shape: tuple[int, ...]) -> int:
     """Return how many draws are summed into one point, so that memory stays bounded."""
-    return math.ceil(shape[0] * shape[1] / _MAX_POINTS)
+    draws = shape[0] * shape[1]
+    return 1 if draws <= _MAX_POINTS else math.ceil(4 * draws / _MAX_POINTS)  # once binned, fewer points are quicker
 
 
 class Result(NamedTuple):
@@ -56,7 +57,7 @@ class Table:
         faults: Any = 0
         for columns in slabs:
             self.names = list(columns)
-            values = np.array(list(columns.values()), float)
+            values = np.stack(list(columns.values()), dtype=float)
             finite = np.isfinite(values)
             present = finite[0]
             is_whole = finite.all()

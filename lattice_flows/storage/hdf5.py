@@ -28,12 +28,14 @@ _AS_JSON = {
 _CHECKSUM = "_crc32"
 _HDF5 = ("v110", "v110")  # from this version on, HDF5 checksums its own metadata
 _CHUNK_BYTES = 2**20  # the size of HDF5's cache of chunks
+_FLETCHER_BYTES = 4  # of the checksum at a chunk's end
 _CHUNK_ENTRIES = 2**15  # of a series; a segment holds about ten such chunks
 _LONG = 16  # chunks, beside which the room that is wasted in the last does not matter
 
 
 def create(stream: IO[bytes]) -> h5py.File:
-    return h5py.File(stream, "w", libver=_HDF5)
+    """HDF5's own, larger cache of chunks would not stay in the processor's, and writing would take twice as long."""
+    return h5py.File(stream, "w", libver=_HDF5, rdcc_nbytes=_CHUNK_BYTES)
 
 
 def reopen(stream: IO[bytes]) -> h5py.File:
@@ -150,9 +152,10 @@ class CheckedFile:
             return 0
         stretch, rest = goal.chunks[1], (0,) * (goal.ndim - 2)
         whole = array.shape[1] - array.shape[1] % stretch
+        room = bytearray(math.prod(goal.chunks) * goal.dtype.itemsize + _FLETCHER_BYTES)
         for draw in range(0, whole, stretch):
             with self.blamed():
-                filters, data = array.id.read_direct_chunk((0, draw, *rest))
+                filters, data = array.id.read_direct_chunk((0, draw, *rest), out=room)
             goal.id.write_direct_chunk((0, first + draw, *rest), data, filters)
         return whole
 

@@ -84,18 +84,15 @@ def join(
     lengths, copied = series_lengths(parts), Counter[str]()
     if not fields:
         del lengths[FIELDS]
+    goals: dict[str, h5py.Dataset] = {}
     for part in parts:
         with _opened(part) as source:
             for path, length in lengths.items():
                 chains, draws = source.shapes[path][:2]
-                _copy(
-                    source,
-                    path,
-                    file,
-                    size=(chains, length),
-                    at=(0, copied[path]),
-                    unchecked=isinstance(source, Reader) and part in fresh,
-                )
+                if path not in goals:
+                    goals[path] = _array_like(source, path, file, (chains, length))
+                unchecked = isinstance(source, Reader) and part in fresh
+                _copy(source, path, goals[path], at=(0, copied[path]), unchecked=unchecked)
                 copied[path] += draws
     with _opened(parts[-1]) as last:
         write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
@@ -109,9 +106,10 @@ def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
     for path in {path for source in sources for path in source.shapes if is_series(path)}:
         as_long_as = FIELDS if path == FIELDS else ACCEPTED
         longest = max(source.shapes.get(as_long_as, (0, 0))[1] for source in sources)
-        for source, first in zip(sources, first_chains, strict=True):
-            if path in source.shapes:
-                _copy(source, path, file, size=(chains, longest), at=(first, 0))
+        placed = [(source, first) for source, first in zip(sources, first_chains, strict=True) if path in source.shapes]
+        goal = _array_like(placed[0][0], path, file, (chains, longest))
+        for source, first in placed:
+            _copy(source, path, goal, at=(first, 0))
     of_chains = [path for path in sources[0].shapes if path == LENGTHS or path.startswith(SUMS)]
     of_chains = [path for path in of_chains if all(path in source.shapes for source in sources)]
     write_arrays(file, {path: np.concatenate([source.read(path) for source in sources]) for path in of_chains})
@@ -135,17 +133,18 @@ def _one_above_the_other(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _copy(
-    source: Any, path: str, file: h5py.File, *, size: tuple[int, int], at: tuple[int, int], unchecked: bool = False
-) -> None:
-    """Copy a series into the file's array of this many chains and draws, beginning at this chain and draw."""
+def _array_like(source: Any, path: str, file: h5py.File, size: tuple[int, int]) -> h5py.Dataset:
+    """Add an array for a source's series to the file, with this many chains and draws."""
+    return create_array(file, path, size + source.shapes[path][2:], source.read(path, np.s_[:, :0]).dtype)
+
+
+def _copy(source: Any, path: str, goal: h5py.Dataset, *, at: tuple[int, int], unchecked: bool = False) -> None:
+    """Copy a series into an array, beginning at this chain and draw."""
     shape, (chain, draw) = source.shapes[path], at
-    if path not in file:
-        create_array(file, path, size + shape[2:], source.read(path, np.s_[:, :0]).dtype)
-    done = source.copy_chunks(path, file[path], draw) if unchecked else 0
+    done = source.copy_chunks(path, goal, draw) if unchecked else 0
     for slab in slabs((shape[0], shape[1] - done, *shape[2:])):
         start, stop = done + slab.start, done + slab.stop
-        file[path][chain : chain + shape[0], draw + start : draw + stop] = source.read(path, np.s_[:, start:stop])
+        goal[chain : chain + shape[0], draw + start : draw + stop] = source.read(path, np.s_[:, start:stop])
 
 
 def _label_axes(file: h5py.File) -> None:

@@ -27,7 +27,8 @@ class SharedFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position}.get(whence, self._size)
+        origin = 0 if whence == os.SEEK_SET else self._position if whence == os.SEEK_CUR else self._size
+        self._position = origin + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
