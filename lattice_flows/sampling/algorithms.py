@@ -42,6 +42,15 @@ def default_chains(draws: int, busy: int) -> int:
     return max(min(busy, draws // _LONG_CHAIN), min(CHAINS, draws // _SHORTEST_CHAIN), 1)
 
 
+def cluster_sweeps(volume: int) -> int:
+    """Return the cluster updates in one draw.
+
+    Near a critical point they slow down as about L^0.4. On a large lattice one trajectory of HMC costs as much as
+    several of them, and does little for the slow modes.
+    """
+    return 1 if volume < 2**17 else 8
+
+
 class AuditSize(NamedTuple):
     chains: int
     draws: int  # of each chain
@@ -51,9 +60,9 @@ class AuditSize(NamedTuple):
     def of(cls, volume: int) -> AuditSize:
         """The audit keeps about two million sites, and at least 16 draws a chain. Above 64² it has half the chains.
 
-        160 draws thermalize the reference moves up to 64². At a critical point clusters slow down as about L^0.4.
+        160 draws thermalize the reference moves up to 64². Beyond that they need more cluster updates.
         """
         times_64_squared = max(volume / 64**2, 1)
         chains = CHAINS if times_64_squared == 1 else CHAINS // 2
         draws = int(np.clip(2**21 // (chains * volume), 16, 128))
-        return cls(chains, draws, round(160 * times_64_squared**0.2))
+        return cls(chains, draws, round(160 * max(times_64_squared**0.2 / cluster_sweeps(volume), 1)))

@@ -65,9 +65,9 @@ class Move(ABC):
         """Return the state moved towards what the step's record suggests. A rate of 0 must change nothing."""
         return state
 
-    def applies_to(self, target: Target) -> bool:
-        """Whether the move has anything to do for this theory. It is asked of the members of an `InTurn`."""
-        return True
+    def repeats(self, target: Target) -> int:
+        """Return how often an `InTurn` makes this move in one draw; 0 if it has nothing to do for this theory."""
+        return 1
 
 
 class InTurn(Move):
@@ -90,10 +90,12 @@ class InTurn(Move):
             phi, own_state, info = move.step(key, batch_first(f), states[move.name], target, turn)
             return batch_last(phi), states | {move.name: move.adapt(own_state, phi, info, turn.tuning_rate)}
 
-        branches = [partial(make, move) for move in self.moves if move.applies_to(target)]
-        keys = jax.random.split(key, len(branches))
-        f, state = jax.lax.fori_loop(  # in our own order, since transpositions do not cancel across a branch
-            0, len(branches), lambda k, carry: jax.lax.switch(k, branches, keys[k], *carry), (batch_last(phi), state)
+        moves = [move for move in self.moves if move.repeats(target)]
+        branches = [partial(make, move) for move in moves]
+        order = jnp.asarray([k for k, move in enumerate(moves) for _ in range(move.repeats(target))])
+        keys = jax.random.split(key, len(order))
+        f, state = jax.lax.fori_loop(  # in our own layout, since transpositions do not cancel across a branch
+            0, len(order), lambda k, last: jax.lax.switch(order[k], branches, keys[k], *last), (batch_last(phi), state)
         )
         return batch_first(f), state, None
 

@@ -15,8 +15,8 @@ class Jump(Move):
 
     name = "jump"
 
-    def applies_to(self, target: Target) -> bool:
-        return target.barriers is not None and target.barriers.wells is not None
+    def repeats(self, target: Target) -> int:
+        return int(target.barriers is not None and target.barriers.wells is not None)
 
     def step(self, key: PRNGKeyArray, phi: Phi, state: None, target: Target, turn: Turn) -> tuple[Phi, None, Any]:
         assert target.barriers is not None and target.barriers.wells is not None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
@@ -19,6 +20,7 @@ from lattice_flows.kernels.backend import Backend, beats_xla
 from lattice_flows.kernels.components import lowest_connected
 from lattice_flows.kernels.maps import mapped
 from lattice_flows.kernels.rows import uniform
+from lattice_flows.sampling.algorithms import cluster_sweeps
 from lattice_flows.sampling.moves.base import Move, Phi, Target, Turn, gain, passes, select
 from lattice_flows.theory.lattice import Offset, ahead, behind
 from lattice_flows.theory.local import LocalAction, SiteValues
@@ -97,6 +99,9 @@ class ReflectClusters(Reflection):
 
     name = "clusters"
 
+    def repeats(self, target: Target) -> int:
+        return cluster_sweeps(target.space.volume) if target.space else 1
+
     def choose(self, key: PRNGKeyArray, f: SiteValues, mirror: Mirror) -> Array:
         def costs(f: SiteValues, centre: Array, tilt: Array) -> list[Array]:
             """Return the potential's, and for each offset the chance that its link stays without a bond."""
@@ -117,11 +122,11 @@ def cluster_roots(
     bonds: list[Array], offsets: tuple[Offset, ...], shape: tuple[int, ...], backend: Backend | None = None
 ) -> Int[Array, "..."]:
     """Return the lowest flat index in each entry's cluster."""
-    index = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
     if not beats_xla(backend) or not bonds:
-        return _roots_all_at_once(bonds, offsets, index)
-    partners = [jnp.where(bond, ahead(index, offset), index) for bond, offset in zip(bonds, offsets, strict=True)]
-    return lowest_connected(backend, jnp.stack(partners).reshape(len(bonds), -1)).reshape(shape)
+        return _roots_all_at_once(bonds, offsets, jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape))
+    sites = np.arange(math.prod(shape[:-1])).reshape(shape[:-1])
+    partners = np.stack([ahead(sites, offset).ravel() for offset in offsets])
+    return lowest_connected(backend, partners, [bond.reshape(sites.size, -1) for bond in bonds]).reshape(shape)
 
 
 def _roots_all_at_once(bonds: list[Array], offsets: tuple[Offset, ...], index: Array) -> Array:
