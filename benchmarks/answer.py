@@ -4,8 +4,10 @@ No model was tuned to these theories. Each runs with an empty compilation cache,
 """
 
 import argparse
+import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import CLI, describe, heading, peer, row, run, timed
@@ -41,13 +43,25 @@ def compare(theory, draws, cache):
     row(label, f"{d['ess']:.1%}", f"{d['effective_samples']:,.0f}", *seconds, f"{theirs / job.seconds:.2f}")
 
 
-def project(theory, chains=16, draws=400):
-    """A default run takes hours here. So a short one is timed, whose draws cost as much as those of its warm-up."""
-    job = run(theory, f"sample.chains={chains}", f"sample.draws={chains * draws}")
-    d, warm_up = job.json["diagnostics"], HMC.thermalization(0)
+def on_core(core, function, *arguments):
+    os.sched_setaffinity(0, {core})  # of this thread, and so of the commands that it starts
+    return function(*arguments)
+
+
+def project(theory, chains=16, draws=100, warm_up=64):
+    """A default run takes hours here. So a short one is timed on one core, and the clusters on another."""
+    words = f"sample.chains={chains}", f"sample.draws={chains * draws}", f"sample.thermalization={warm_up}"
+    first, *_, last = sorted(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(2) as pool:
+        ours, rate = (
+            pool.submit(on_core, first, run, theory, *words),
+            pool.submit(on_core, last, peer, "cluster", theory),
+        )
+    job = ours.result()
+    d = job.json["diagnostics"]
     of_a_draw = d["sampling_seconds"] / (chains * (draws + warm_up))
-    whole = job.seconds - d["sampling_seconds"] + of_a_draw * (DRAWS + CHAINS * warm_up)
-    theirs, audit = DRAWS / (2 * d["tau_int"]) / peer("cluster", theory), job.until("compiling") - job.until("auditing")
+    whole = job.seconds - d["sampling_seconds"] + of_a_draw * (DRAWS + CHAINS * HMC.thermalization(0))
+    theirs, audit = DRAWS / (2 * d["tau_int"]) / rate.result(), job.until("compiling") - job.until("auditing")
     times = f"{whole:,.0f}", f"{audit / whole:.0%}", f"{job.gigabytes:.1f}", f"{theirs:,.0f}", f"{theirs / whole:.2f}"
     row(describe(theory), d["algorithm"], f"{d['tau_int']:.1f}", *times)
     print({name: str(estimate) for name, estimate in job.estimates.items()}, d["problems"], file=sys.stderr)

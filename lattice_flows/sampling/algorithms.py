@@ -60,9 +60,10 @@ class AuditSize(NamedTuple):
     def of(cls, volume: int) -> AuditSize:
         """The audit keeps about two million sites, and at least 16 draws a chain. Above 64² it has half the chains.
 
-        160 draws thermalize the reference moves up to 64². Beyond that they need more cluster updates.
+        160 draws thermalize the reference moves up to 64². Beyond that they need more cluster updates, and HMC
+        needs 64 draws in any case to tune itself.
         """
         times_64_squared = max(volume / 64**2, 1)
         chains = CHAINS if times_64_squared == 1 else CHAINS // 2
         draws = int(np.clip(2**21 // (chains * volume), 16, 128))
-        return cls(chains, draws, round(160 * max(times_64_squared**0.2 / cluster_sweeps(volume), 1)))
+        return cls(chains, draws, max(round(160 * times_64_squared**0.2 / cluster_sweeps(volume)), 64))
