@@ -1,9 +1,18 @@
 from .analysis import plots as plots
 from .analysis.correlators import correlators as correlators
+from .analysis.covariance import covariance as covariance
+from .analysis.covariance import to_gvar as to_gvar
+from .analysis.covariance import to_pyerrors as to_pyerrors
+from .analysis.critical import CriticalPoint as CriticalPoint
+from .analysis.curves import Curve as Curve
 from .analysis.estimate import Estimate as Estimate
 from .analysis.export import export as export
 from .analysis.fields import measure as measure
 from .analysis.finding import Finding as Finding
+from .analysis.mass import MassFit as MassFit
+from .analysis.mass import fit_mass as fit_mass
+from .analysis.multihistogram import Reweighted as Reweighted
+from .analysis.multihistogram import reweight_together as reweight_together
 from .analysis.observables import estimate as estimate
 from .analysis.profiles import profiles as profiles
 from .analysis.report import report as report
@@ -23,6 +32,7 @@ from .workflow.api import train as train
 from .workflow.coexistence import coexistence as coexistence
 from .workflow.difference import difference as difference
 from .workflow.difference import interface as interface
+from .workflow.importing import import_fields as import_fields
 from .workflow.info import info as info
 from .workflow.job import Interrupted as Interrupted
 from .workflow.merge import merge as merge

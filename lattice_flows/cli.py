@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from lattice_flows.device.ranks import Ranks, Rendezvous
-from lattice_flows.device.start import start_jax
+from lattice_flows.device.start import start_jax, versions
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 75
 
@@ -41,10 +41,25 @@ Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 DeviceOption = Annotated[Device, typer.Option(case_sensitive=False, help="With gpu, stop if there is none.")]
 Cores = Annotated[int | None, typer.Option(min=1, help="CPU devices; one for each usable core by default.")]
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Save and stop after so many seconds, with status 75.")]
+Along = Annotated[str | None, typer.Option(help="The coupling that varies; by default the one with most values.")]
 ActionOption = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Your own action. This runs the file.")]
 ObservableOption = Annotated[
     list[str] | None, typer.Option(metavar="FILE.py:NAME", help="A further observable; repeat it for several.")
 ]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        found = versions()
+        print("lattice_flows", found["lattice_flows"], *([f"(commit {found['commit']})"] if "commit" in found else []))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def _own_code(action: str | None, observables: list[str] | None, start: Callable[[], int]) -> Any:
@@ -107,14 +122,83 @@ def analyze(source: SourcePath, as_json: Json = False) -> None:
 
 @app.command()
 def report(
-    source: SourcePath, out: Annotated[Path | None, typer.Option(help="By default, beside the ensemble.")] = None
+    source: Annotated[Path, typer.Argument(help="A run's folder, an ensemble file, or a scan's folder.")],
+    out: Annotated[Path | None, typer.Option(help="By default, beside the source.")] = None,
+    figures: Annotated[Path | None, typer.Option(help="A folder that gets each figure as a PDF file.")] = None,
+    plot: Annotated[list[str] | None, typer.Option(help="Of a scan: a further quantity, such as chi/L^1.75.")] = None,
+    along: Along = None,
 ) -> None:
-    """Write one HTML page with the verdict, the tables and the plots."""
+    """Write one HTML page with the verdict, the tables and the figures."""
     from lattice_flows.analysis.report import report
 
     out = out or (source / "report.html" if source.expanduser().is_dir() else source.with_suffix(".html"))
-    report(source, out)
+    report(source, out, figures=figures, quantities=plot or (), along=along)
     print(out)
+
+
+@app.command()
+def mass(
+    source: SourcePath,
+    t_min: Annotated[int | None, typer.Option(help="The first slice; by default, fits from all are averaged.")] = None,
+    t_max: Annotated[int | None, typer.Option(help="The last slice; by default the lattice's middle.")] = None,
+    part: Annotated[str | None, typer.Option(help="For several components: longitudinal or transverse.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Fit the zero-momentum correlator, and print the mass."""
+    from lattice_flows.analysis.mass import fit_mass
+
+    _show(fit_mass(source, t_min=t_min, t_max=t_max, part=part), as_json)
+
+
+@app.command()
+def scaling(
+    sources: Annotated[list[Path], typer.Argument(help="A scan's folder, or several runs or ensemble files.")],
+    along: Along = None,
+    cross: Annotated[list[str] | None, typer.Option(help="A quantity whose curves cross, such as xi/L.")] = None,
+    peak: Annotated[list[str] | None, typer.Option(help="A quantity that peaks, such as specific_heat.")] = None,
+    omega: Annotated[float | None, typer.Option(min=0.01, help="The leading correction's exponent, if known.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find crossings and peaks, and fit the critical coupling and the exponents."""
+    from lattice_flows.analysis.scaling import is_scan, load_scan
+    from lattice_flows.analysis.study import Study
+
+    scan = load_scan(sources[0] if len(sources) == 1 and is_scan(sources[0]) else sources)
+    _show(Study.of(scan, along, cross or (), peak or (), omega), as_json)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(help="Fields in .npy, .npz or HDF5, which includes JLD2.")],
+    out: Annotated[Path, typer.Option(help="The new ensemble file.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The theory's keys.")] = None,
+    config: Annotated[str | None, typer.Option(help="A TOML file or a preset that holds the theory.")] = None,
+    dataset: Annotated[str | None, typer.Option(help="Which array, if the file has several.")] = None,
+    layout: Annotated[str | None, typer.Option(help="The order of its axes, such as draw,chain,lattice.")] = None,
+    discard: Annotated[int, typer.Option(min=0, help="Leave out so many draws at the start of each chain.")] = 0,
+    as_json: Json = False,
+    action: ActionOption = None,
+    observable: ObservableOption = None,
+    device: DeviceOption = Device.auto,
+    cores: Cores = None,
+) -> None:
+    """Make an ensemble of another program's fields, and check that they belong to the theory."""
+
+    def work(job: Any, start: Callable[[], int]) -> Any:
+        from lattice_flows.workflow.importing import Options, import_into
+
+        options = Options(dataset, layout, discard, _own_code(action, observable, start))
+        return import_into(out, file, config or {}, overrides or (), options, job, start)
+
+    _study(work, as_json, device, cores, None)
+
+
+@app.command()
+def example(out: Annotated[Path, typer.Option(help="The folder to write into.")] = Path()) -> None:
+    """Write example configurations and the scripts for SLURM."""
+    from lattice_flows.workflow.examples import write_examples
+
+    print(*write_examples(out), sep="\n")
 
 
 @app.command()

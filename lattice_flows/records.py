@@ -1,8 +1,11 @@
 """What our records share: reading them by name, and taking them apart into arrays for a file."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
+
+import numpy as np
 
 
 class ByName(Mapping[str, Any]):
@@ -30,6 +33,25 @@ def by_path(value: Any, path: str = "") -> dict[str, Any]:
     for name, entry in entries.items():
         found |= by_path(entry, f"{path}/{name}" if path else name)
     return found
+
+
+def entry_name(name: str, index: tuple[int, ...]) -> str:
+    """An observable that is an array is measured and stored as its entries, with names such as "profile[3]"."""
+    return name + "".join(f"[{number}]" for number in index)
+
+
+def whole_name(name: str) -> str:
+    """Return the name of the array that an entry belongs to. Any other name stays."""
+    return name.partition("[")[0]
+
+
+def entry_names(name: str, names: Iterable[str]) -> np.ndarray | None:
+    """Return the names of an array's entries, in its shape, or None if none of them are among these."""
+    indices = [tuple(map(int, re.findall(r"\[(\d+)]", other))) for other in names if other.startswith(f"{name}[")]
+    if not indices:
+        return None
+    shape = tuple(np.max(indices, axis=0) + 1)
+    return np.array([entry_name(name, index) for index in np.ndindex(shape)], object).reshape(shape)
 
 
 def below[T](group: str, paths: Mapping[str, T]) -> dict[str, T]:

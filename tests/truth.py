@@ -14,6 +14,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+from scipy import signal
 
 
 def reference():
@@ -128,3 +129,19 @@ def ring_probabilities(sites, potential, edges):
     transform, totals = np.array([z(one) for one in k]) / z(0), sites * np.asarray(edges)
     below = totals + 2 * (1j * transform / k * np.exp(-1j * np.outer(totals, k))).real.sum(1)
     return np.diff(below) / (8 * sites)
+
+
+def free_fields(rng, shape, m2, chains, draws, memory=0.0):
+    """Exact fields of the free theory, as (chain, draw, *shape). Each keeps the share `memory` of the one before."""
+    noise = rng.normal(size=(chains, draws, *shape))
+    noise[:, 1:] *= math.sqrt(1 - memory**2)
+    noise, axes = signal.lfilter([1], [1, -memory], noise, axis=1), tuple(range(2, noise.ndim))
+    return np.fft.ifftn(np.fft.fftn(noise, axes=axes) * propagator(shape, m2) ** 0.5, axes=axes).real
+
+
+def ring_gaps(potential):
+    """The energies above the ground state, in rising order, of the theory of `ring`."""
+    x = np.linspace(-8, 8, 801)
+    half = np.exp(-(potential(x) - potential(x).min()) / 2)
+    values = np.linalg.eigvalsh(half[:, None] * np.exp(-((x[:, None] - x) ** 2)) * half)[::-1]
+    return np.log(values[0] / values[1:6])

@@ -39,9 +39,13 @@ class ActionChange:
     def _changed(self, o: Columns) -> dict[str, np.ndarray]:
         return {name: o[name] + _combined(o, change) for name, change in self._changes.items() if name in o}
 
+    def of_action(self, o: Columns) -> np.ndarray:
+        """Return the change of S/V on each draw."""
+        return _combined(o, self._changes["action_density"])
+
     def log_weight(self, o: Columns) -> np.ndarray:
         volume = self.theory.volume
-        log_weight = -volume * _combined(o, self._changes["action_density"])
+        log_weight = -volume * self.of_action(o)
         if self.of_odd_part:
             old_odd, new_odd = (
                 volume * odd_density(o, self._old),

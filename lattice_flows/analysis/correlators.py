@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice_flows.analysis.curves import MIN_CHAINS, TOO_FEW_CHAINS, Curve, in_blocks, jackknife
+from lattice_flows.analysis.blocks import MIN_BLOCKS, Blocks, Starts, regrouped
+from lattice_flows.analysis.curves import Curve, jackknife
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
+from lattice_flows.analysis.sums import TOO_FEW_BLOCKS, StoredSums, blocks_of, series_in_blocks, slice_power_in_blocks
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import OBSERVABLES, SNAPSHOTS, SUMS
 from lattice_flows.theory.observables import Columns
@@ -19,7 +21,7 @@ _TWO_PEAKS = 0.62  # a Binder cumulant above that of any critical point, which i
 
 
 class _Totals(NamedTuple):
-    """Sums over draws: of all chains together, or along a leading axis, of each block of chains."""
+    """Sums over draws: of all together, or along a leading axis, of each block."""
 
     slice_power: np.ndarray
     mode_power: np.ndarray
@@ -63,33 +65,54 @@ class Correlators:
 
 
 def correlators(ensemble: Source) -> Correlators:
-    """Return the two-point functions, with jackknife errors over the chains. No stored field is needed."""
-    return from_sums(opened(ensemble))
+    """Return the two-point functions, with jackknife errors over blocks of draws. No stored field is needed."""
+    ensemble = opened(ensemble)
+    return from_sums(ensemble, blocks_of(ensemble))
 
 
-def from_sums(ensemble: Ensemble) -> Correlators:
-    space, symmetry = ensemble.theory.space, ensemble.definitions.symmetry
+class _InBlocks(NamedTuple):
+    of_draws: tuple[str, Starts]
+    sums: _Totals
+
+
+def from_sums(ensemble: Ensemble, blocks: Blocks) -> Correlators:
+    """The slices' power is known in many small blocks, and that of all modes in a few large ones."""
+    space, symmetry, stored = ensemble.theory.space, ensemble.definitions.symmetry, StoredSums(ensemble, blocks)
+    small_starts, of_slices = slice_power_in_blocks(ensemble, blocks)
     whole, line = Curve.unknown(space.shape), Curve.unknown((max(space.shape),))
-    if reason := symmetry.why_no_correlators or (TOO_FEW_CHAINS if ensemble.chains < MIN_CHAINS else None):
+    if reason := symmetry.why_no_correlators or (TOO_FEW_BLOCKS if len(small_starts) < MIN_BLOCKS else None):
         return Correlators(whole, whole, line, line, reason)
 
-    blocks = _blocks(ensemble)
-    visits = list(_rare_visits(ensemble, _Totals(*(sums.sum(0) for sums in blocks))))
+    magnetization = np.zeros(len(blocks.starts))
+    if not symmetry.even:
+        magnetization = series_in_blocks((_mean_magnetization(ensemble, slab) for slab in _moments(ensemble)), blocks)
 
-    def of(blocks: _Totals) -> Correlators:
-        found = _correlators(space, blocks, visits)
+    def in_blocks(starts: Starts, *power: np.ndarray) -> _InBlocks:
+        draws = np.diff(starts, append=ensemble.draws)
+        sums = _Totals(*power, draws, regrouped(magnetization, blocks.starts, starts))  # type: ignore[arg-type, call-arg]
+        return _InBlocks((blocks.source, starts), sums)
+
+    nothing = np.zeros(len(small_starts))
+    small = in_blocks(small_starts, of_slices, nothing, nothing)
+    large = in_blocks(stored.starts, *(stored.read(f"{SUMS}/{name}") for name in _Totals._fields[:3]))
+    visits = list(_rare_visits(ensemble, _Totals(*(sums.sum(0) for sums in large.sums))))
+
+    def of(large: _InBlocks, small: _InBlocks) -> Correlators:
+        in_space = _in_space(space, large, visits) if len(stored.starts) >= MIN_BLOCKS else (whole, whole)
         if symmetry.why_no_length:
-            return replace(found, zero_momentum=line, effective_mass=line, reason=symmetry.why_no_length)
-        return found
+            return Correlators(*in_space, line, line, symmetry.why_no_length)
+        return Correlators(*in_space, *_along_time(space, small, visits))
 
-    found = of(blocks)
+    def of_part(power: np.ndarray, mean: np.ndarray) -> Correlators:
+        if len(stored.starts) < MIN_BLOCKS:
+            return Correlators(whole, whole, line, line, TOO_FEW_BLOCKS)
+        return of(*[large._replace(sums=_of_modes(space, power, large.sums.mode_count, mean))] * 2)
+
+    found = of(large, small)
     if f"{SNAPSHOTS}/{LONGITUDINAL_POWER}" in ensemble.shapes:
-        along, mean = (in_blocks(ensemble.read(f"{SNAPSHOTS}/{n}")) for n in (LONGITUDINAL_POWER, LONGITUDINAL_MEAN))
-        across = (blocks.mode_power - along) / (space.components - 1)
-        longitudinal = of(_of_modes(space, along, blocks.mode_count, mean))
-        return replace(
-            found, longitudinal=longitudinal, transverse=of(_of_modes(space, across, blocks.mode_count, 0 * mean))
-        )
+        along, mean = (stored.read(f"{SNAPSHOTS}/{name}") for name in (LONGITUDINAL_POWER, LONGITUDINAL_MEAN))
+        across = (large.sums.mode_power - along) / (space.components - 1)
+        return replace(found, longitudinal=of_part(along, mean), transverse=of_part(across, 0 * mean))
     return replace(found, tunnelling=not (space.is_vector or space.twisted_axes or found.reason) and _tunnels(ensemble))
 
 
@@ -100,43 +123,58 @@ class _Visit(NamedTuple):
     magnetization: float
 
 
-def _correlators(space: Space, blocks: _Totals, visits: list[_Visit]) -> Correlators:
-    time, side, phases = space.time_axes[0], max(space.shape), np.exp(1j * space.twist())
+def _curve(
+    function: Callable[[_Totals], np.ndarray], blocks: _InBlocks, shifted: list[_Totals], *, at_once: bool = False
+) -> Curve:
+    with np.errstate(all="ignore"):
+        keys = {"of_draws": blocks.of_draws, "at_once": at_once}
+        return jackknife(lambda sums: function(_Totals(*sums)), blocks.sums, shifted, **keys)  # type: ignore[arg-type]
 
-    def slice_power(sums: _Totals) -> np.ndarray:
-        power = sums.slice_power / sums.draws
-        power[0] -= space.volume * (sums.magnetization / sums.draws) ** 2
-        return power
+
+def _connected_power(space: Space, sums: _Totals) -> np.ndarray:
+    """Return the slices' mean power, less that of the mean field."""
+    power = sums.slice_power / np.expand_dims(sums.draws, -1)
+    power[..., 0] -= space.volume * (sums.magnetization / sums.draws) ** 2
+    return power
+
+
+def _in_space(space: Space, blocks: _InBlocks, visits: list[_Visit]) -> tuple[Curve, Curve]:
+    """Return G(x) and its Fourier transform."""
+    phases, totals = np.exp(1j * space.twist()), _Totals(*(sums.sum(0) for sums in blocks.sums))
 
     def position(sums: _Totals) -> np.ndarray:
         power = sums.mode_power / sums.mode_count
         if space.twisted_axes:
             return (np.fft.ifftn(power) * phases).real
-        power.flat[0] = slice_power(sums)[0]  # measured on every draw, as ⟨M⟩ is, so that the difference is precise
+        power.flat[0] = _connected_power(space, sums)[0]  # measured on every draw, as ⟨M⟩ is, and so precise
         return np.fft.irfftn(power, space.shape, range(len(space.shape)))
 
     def momentum(sums: _Totals) -> np.ndarray:
         return np.fft.fftn(position(sums) / phases).real
 
+    shifted = [_with_shifted_modes(space, _shifted(totals, visit), visit) for visit in visits]
+    return _curve(position, blocks, shifted), _curve(momentum, blocks, shifted)
+
+
+def _along_time(space: Space, blocks: _InBlocks, visits: list[_Visit]) -> tuple[Curve, Curve]:
+    """Return C(t) and the effective mass."""
+    time, side, totals = space.time_axes[0], max(space.shape), _Totals(*(sums.sum(0) for sums in blocks.sums))
+
     def zero_momentum(sums: _Totals) -> np.ndarray:
-        power = slice_power(sums)[_measured_mode(space, time, np.arange(side))]
+        power = _connected_power(space, sums)[..., _measured_mode(space, time, np.arange(side))]
         return (np.fft.ifft(power) * np.exp(1j * space.twist([time]).ravel())).real
 
     def effective_mass(sums: _Totals) -> np.ndarray:
         c, beyond = zero_momentum(sums), -1 if time in space.twisted_axes else 1
-        wider = np.r_[beyond * c[-1], c, beyond * c[0]]
-        return np.arccosh(np.where(c > 0, (wider[2:] + wider[:-2]) / (2 * c), np.nan))
+        wider = np.concatenate([beyond * c[..., -1:], c, beyond * c[..., :1]], -1)
+        return np.arccosh(np.where(c > 0, (wider[..., 2:] + wider[..., :-2]) / (2 * c), np.nan))
 
-    def curve(function: Callable[[_Totals], np.ndarray]) -> Curve:
-        with np.errstate(all="ignore"):
-            return jackknife(lambda sums: function(_Totals(*sums)), blocks, shifted)
-
-    shifted = [_shifted(space, _Totals(*(sums.sum(0) for sums in blocks)), visit) for visit in visits]
-    g, g_of_p, c, mass = map(curve, (position, momentum, zero_momentum, effective_mass))
+    shifted = [_shifted(totals, visit) for visit in visits]
+    c, mass = (_curve(function, blocks, shifted, at_once=True) for function in (zero_momentum, effective_mass))
     # Once C(t) drowns in noise, or the mass is hardly told from zero, its error is far from Gaussian. So even a value
     # 4σ off must leave C(t) and the mass positive.
     clear = (c.mean > 5 * c.error) & (mass.mean > 4 * mass.error)
-    return Correlators(g, g_of_p, c, Curve(*np.where(clear, mass, np.nan)))
+    return c, Curve(*np.where(clear, mass, np.nan)).carrying(mass.fluctuations)
 
 
 def _measured_mode(space: Space, axis: int, modes: np.ndarray) -> np.ndarray:
@@ -153,15 +191,6 @@ def _of_modes(space: Space, power: np.ndarray, count: np.ndarray, magnetization:
     modes = np.arange(max(space.shape) // 2 + 1)
     slices = np.mean([power[:, *_along(axis, modes, len(space.shape))] for axis in space.time_axes], 0)
     return _Totals(slices, power, count, count, magnetization)
-
-
-def _blocks(ensemble: Ensemble) -> _Totals:
-    magnetization = np.zeros(ensemble.chains)
-    if not ensemble.definitions.symmetry.even:
-        for measured in _moments(ensemble):
-            magnetization += np.nansum(_mean_magnetization(ensemble, measured), 1)
-    sums = (ensemble.read(f"{SUMS}/{name}") for name in ("slice_power", "mode_power", "mode_count"))
-    return _Totals(*map(in_blocks, (*sums, ensemble.lengths, magnetization)))
 
 
 def _moments(ensemble: Ensemble) -> Iterator[Columns]:
@@ -186,18 +215,21 @@ def _rare_visits(ensemble: Ensemble, totals: _Totals) -> Iterator[_Visit]:
             yield _Visit(doubt * change, doubt * (rare_m - float(totals.magnetization / totals.draws)))
 
 
-def _shifted(space: Space, totals: _Totals, visit: _Visit) -> _Totals:
+def _shifted(totals: _Totals, visit: _Visit) -> _Totals:
+    return totals._replace(
+        slice_power=totals.slice_power + totals.draws * visit.slice_power,
+        magnetization=totals.magnetization + totals.draws * visit.magnetization,
+    )
+
+
+def _with_shifted_modes(space: Space, totals: _Totals, visit: _Visit) -> _Totals:
     modes = totals.mode_power.copy()
     for axis in space.time_axes:  # the slices' momenta are those along these axes
         steps = np.arange(modes.shape[axis])
         modes[_along(axis, steps, modes.ndim)] += (
             totals.mode_count * visit.slice_power[_measured_mode(space, axis, steps)]
         )
-    return totals._replace(
-        slice_power=totals.slice_power + totals.draws * visit.slice_power,
-        mode_power=modes,
-        magnetization=totals.magnetization + totals.draws * visit.magnetization,
-    )
+    return totals._replace(mode_power=modes)
 
 
 def _tunnels(ensemble: Ensemble) -> bool:

@@ -32,7 +32,7 @@ def cross_check(ensemble: Ensemble, table: Table, results: Mapping[str, Result])
         reference = definitions.columns(reference_chains(audit))
         for name, result in known.items():
             error_with_moves = max(result.scatter, table.least_error(result, rare_with_moves, table.draws))
-            if result.estimate.error > MAX_WIDENING * error_with_moves:
+            if result.estimate.error > MAX_WIDENING * error_with_moves and not ensemble.is_imported:
                 checks.missed.append(name)
             if _is_shifted(table.deviations(result, reference), result, least_variance=result.variance):
                 checks.unlike_reference.append(name)

@@ -1,4 +1,4 @@
-"""Where curves through points with errors cross or peak, from polynomial fits."""
+"""Where curves through points with errors cross or peak, from polynomial fits. This serves where no reweighting can."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import scipy
 
 from lattice_flows.analysis.estimate import Estimate
 
+NOT_CLEAR = "there is no single clear one in the range; widen it, or raise sample.draws"
 _RESAMPLES = 400  # which gives an error to 4%
 _GRID = 1001  # points on which a feature of the fits is sought
 _MAX_DEGREE = 6  # a higher polynomial would follow the noise
@@ -38,7 +39,7 @@ def locate(curves: list[Points], find: Callable, least_degree: int = 1) -> tuple
     The error joins the scatter over resampled data with the change on taking the next degree, or the one before
     where the points allow no higher.
     """
-    low, high = max(c.x[0] for c in curves), min(c.x[-1] for c in curves)
+    low, high = max(c.x.min(initial=np.inf) for c in curves), min(c.x.max(initial=-np.inf) for c in curves)
     if min(len(c.x) for c in curves) < least_degree + 2 or low >= high:
         return (Estimate.unknown(f"it takes {least_degree + 2} trusted couplings on each lattice, in one range"),) * 2
     grid, rng, fits, other_fits = np.linspace(low, high, _GRID), np.random.default_rng(0), [], []
@@ -52,7 +53,7 @@ def locate(curves: list[Points], find: Callable, least_degree: int = 1) -> tuple
         other_fits.append(c.fit(degree + 1 if degree < most else degree - 1, c.y[None], grid))
     found, other = find(grid, *fits), find(grid, *other_fits)[:, 0]
     if np.isnan([found[:, 0], other]).any() or np.isnan(found[0]).mean() > _MAX_LOST:
-        return (Estimate.unknown("there is no single clear one in the range; widen it, or raise sample.draws"),) * 2
+        return (Estimate.unknown(NOT_CLEAR),) * 2
     error = np.hypot(np.nanstd(found[:, 1:], axis=1), other - found[:, 0])
     return Estimate(float(found[0, 0]), float(error[0])), Estimate(float(found[1, 0]), float(error[1]))
 

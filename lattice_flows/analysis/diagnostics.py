@@ -23,6 +23,7 @@ class Diagnostics(ByName):
     algorithm: str
     chains: int
     draws: int
+    kept_fields: int
     ess: float
     target_ess: float
     target_log_z: Estimate
@@ -54,7 +55,7 @@ def acceptances(ensemble: Ensemble) -> tuple[float, float]:
         return ~np.isnan(ensemble.read(path, np.s_[:, 0]))
 
     def rate(path: str, chains: np.ndarray) -> float:
-        if not chains.any():
+        if not chains.any() or path not in ensemble.shapes:
             return math.nan
         return sum(int(slab[chains].sum()) for slab in ensemble.slabs(path)) / int(ensemble.lengths[chains].sum())
 

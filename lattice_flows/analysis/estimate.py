@@ -3,17 +3,20 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from lattice_flows.analysis.blocks import BySource
 
 
 @dataclass(frozen=True)
 class Estimate:
     """A mean, its one-sigma error, and the integrated autocorrelation time (½ for independent draws).
 
-    A quantity that cannot be estimated has NaN for its numbers, and a `reason`.
+    A quantity that cannot be estimated has NaN for its numbers, and a `reason`. `covariance` finds from its
+    `fluctuations` how it is correlated with others.
     """
 
     mean: float
@@ -21,6 +24,7 @@ class Estimate:
     tau_int: float = math.nan
     tau_int_error: float = math.nan
     reason: str | None = None
+    fluctuations: BySource = field(default_factory=dict, compare=False)
 
     @classmethod
     def unknown(cls, reason: str) -> Estimate:
@@ -47,11 +51,15 @@ class Estimate:
         return f"<Estimate {self}{timing}>"
 
     def to_dict(self) -> dict[str, Any]:
-        return strict({name: value for name, value in asdict(self).items() if value is not None})
+        return strict(
+            {name: value for name, value in vars(self).items() if value is not None and name != "fluctuations"}
+        )
 
 
 def with_error(mean: float, error: float) -> str:
     """Write 10.591 ± 0.052 as 10.591(52): two digits of the error, in the last places of the mean."""
+    if math.isnan(mean):
+        return "unknown"
     if not (math.isfinite(mean) and 0 < error < math.inf):
         return f"{mean:.6g}"
     exponent = math.floor(math.log10(max(abs(mean), error)))

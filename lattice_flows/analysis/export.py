@@ -1,7 +1,6 @@
 """An ensemble's series in other programs' formats."""
 
 import gzip
-import hashlib
 import json
 import math
 import zipfile
@@ -12,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from lattice_flows.analysis.source import Source, opened
+from lattice_flows.analysis.sums import name_of
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.atomic import atomic
 from lattice_flows.storage.layout import DIAGNOSTICS, OBSERVABLES, slabs
@@ -81,9 +81,7 @@ def _pyerrors_gz(ensemble: Ensemble, stream: IO[bytes]) -> None:
 def _pyerrors(ensemble: Ensemble, stream: IO[bytes]) -> None:
     """One `Obs` for each observable, tagged with its name, with each chain as a replica."""
     # pyerrors takes series of one name as drawn together, so different ensembles need different names.
-    attrs = ensemble.attrs
-    identity = json.dumps([attrs.theory, attrs.seeds, attrs.algorithm, attrs.model])
-    name = "phi4_" + hashlib.sha256(identity.encode()).hexdigest()[:8]
+    name = name_of(ensemble)
     of_m = [name for name in ("magnetization", "magnetization2") if name in ensemble.observables]
     columns = ensemble.definitions.drawwise({name: ensemble.observables[name] for name in of_m})
     powers = {name: values for name, values in columns.items() if values.dtype != bool}

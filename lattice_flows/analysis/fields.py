@@ -1,14 +1,16 @@
 """A user's function of the stored fields."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from lattice_flows.analysis.estimate import Estimate
+from lattice_flows.analysis.curves import Curve
 from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
+from lattice_flows.analysis.sums import blocks_of
 from lattice_flows.analysis.table import Table, bin_size
 from lattice_flows.sampling.results import SITE, SLAB, WINDING
 from lattice_flows.storage import Ensemble
@@ -20,14 +22,16 @@ _LIKENESSES = 32  # fields that stand in for each rare sector
 
 
 def measure(
-    ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., float] | None = None
-) -> Estimate:
-    """Return the mean of a function of one field, over the stored fields.
+    ensemble: Source, observable: Callable[[np.ndarray], Any], combine: Callable[..., Any] | None = None
+) -> Any:
+    """Return the mean of a function of one field, over the stored fields: an `Estimate`, or for an array a `Curve`.
 
-    If the function returns several numbers, `combine` takes their means and returns the quantity wanted.
+    If the function returns several numbers, `combine` can take their means and return the quantity wanted.
     """
     ensemble = opened(ensemble)
-    shape = ensemble.kept_shape
+    kept, first = ensemble.kept_shape, ensemble.fields(np.s_[:, 0]).astype(float)
+    shape = np.shape(observable(first[ensemble.are_kept(first)][0]))
+    names = [str(k) for k in range(math.prod(shape))]
 
     def values_of(fields: np.ndarray) -> np.ndarray:
         return np.array([np.ravel(observable(field)) for field in fields], float)
@@ -36,21 +40,22 @@ def measure(
         phi = ensemble.fields(np.s_[:, slab]).astype(float)
         present = ensemble.are_kept(phi)
         found = values_of(phi[present])
-        if combine is None and found.shape[1] != 1:
-            raise ValueError(f"the observable returns {found.shape[1]} numbers; return one, or pass `combine`")
         if not np.isfinite(found).all():
             raise ValueError("the observable must give one finite number for every field")
-        values = np.full((*present.shape, found.shape[1]), np.nan)
-        values[present] = found
-        return {str(k): values[..., k] for k in range(found.shape[1])}
+        values = np.full((len(names), *present.shape), np.nan)
+        values[:, present] = found.T
+        return dict(zip(names, values, strict=True))
 
     with np.errstate(all="ignore"):
         rare = [
-            sector._replace(columns={str(k): values[None] for k, values in enumerate(values_of(fields).T)})
+            sector._replace(columns=dict(zip(names, values_of(fields).T[:, None], strict=True)))
             for fields, sector in _likenesses(ensemble)
         ]
-    table = Table(map(columns, slabs(shape, bin_size(shape))), bin_size(shape), rare)
-    return table.estimate(lambda means: combine(*means.values()) if combine else means["0"])
+    size = bin_size(kept, len(names))
+    table = Table(map(columns, slabs(kept, size)), size, rare, blocks_of(ensemble), ensemble.attrs.thin)
+    if combine:
+        return table.estimates(lambda means: combine(*means.values()))
+    return Curve.of(list(map(table.estimate, names)), shape) if len(names) > 1 else table.estimate("0")
 
 
 def _likenesses(ensemble: Ensemble) -> Iterator[tuple[np.ndarray, Sector]]:

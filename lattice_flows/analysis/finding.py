@@ -1,4 +1,4 @@
-"""The result of a study that rests on several runs."""
+"""The result of a fit, or of a study that rests on several runs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from typing import Any
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict
 from lattice_flows.analysis.table import unknown_observable
+
+_LEAST_CHANCE = 1e-3
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -50,3 +52,24 @@ class Finding(Mapping[str, Estimate]):
     def _repr_html_(self) -> str:
         paragraphs = (f"<p>{escape(line)}</p>" for line in (*self._verdict(), *self.about))
         return "".join([*paragraphs, *map(html_table, self._tables())])
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Fit(Finding):
+    """Estimates from a fit, with its χ², its degrees of `freedom`, and the `chance` of so large a χ² (the p-value)."""
+
+    chi2: float
+    freedom: float
+    chance: float
+
+    @staticmethod
+    def misfit(chance: float, advice: str) -> list[str]:
+        """Return the problem that a fit has if it does not describe its data."""
+        return [] if chance >= _LEAST_CHANCE else [f"the fit is poor (p = {chance:.1g}): {advice}"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | strict({name: getattr(self, name) for name in ("chi2", "freedom", "chance")})
+
+    def _verdict(self) -> list[str]:
+        goodness = f"chi^2 = {self.chi2:.1f} for {self.freedom:.3g} degrees of freedom, p = {self.chance:.2g}."
+        return [goodness, *super()._verdict()]

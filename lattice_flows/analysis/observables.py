@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.rare import Sector
 from lattice_flows.analysis.reference import sectors_of_run
 from lattice_flows.analysis.source import Source, opened
+from lattice_flows.analysis.sums import blocks_of
 from lattice_flows.analysis.table import WEIGHT, Formula, Result, Table, bin_size, unknown_observable
+from lattice_flows.records import entry_names
 from lattice_flows.storage import Ensemble
 from lattice_flows.storage.layout import LOG_WEIGHT, OBSERVABLES, check_name, reserved_names, slabs
 from lattice_flows.theory.observables import Columns, Derived, Observables
@@ -21,11 +24,14 @@ _SLAB_ENTRIES = 2**16  # of each of a dozen columns, which then stay in the proc
 _LINEAR_ROOT = 10  # errors from zero, beyond which a square root is as good as linear
 
 
+def draws_in_a_point(ensemble: Ensemble) -> int:
+    return bin_size(ensemble.shapes[LOG_WEIGHT], len(ensemble.observables))
+
+
 def read_slabs(ensemble: Ensemble, group: str, *extra: str) -> Iterator[dict[str, np.ndarray]]:
     """Yield a group's series in slabs, and any further series by their full path."""
     paths = ensemble.series_paths(group) | {path: path for path in extra}
-    shape = ensemble.shapes[LOG_WEIGHT]
-    for slab in slabs(shape, bin_size(shape), _SLAB_ENTRIES):
+    for slab in slabs(ensemble.shapes[LOG_WEIGHT], draws_in_a_point(ensemble), _SLAB_ENTRIES):
         yield {name: ensemble.read(path, np.s_[:, slab]) for name, path in paths.items()}
 
 
@@ -39,7 +45,7 @@ def chain_table(ensemble: Ensemble, more: More = lambda _: {}) -> Table:
     """Return the chains' observables, with further columns made from them."""
     columns = (ensemble.definitions.columns(slab, more) for slab in read_slabs(ensemble, OBSERVABLES))
     rare = with_all_columns(sectors_of_run(ensemble), ensemble.definitions, more)
-    return Table(columns, bin_size(ensemble.shapes[LOG_WEIGHT]), rare)
+    return Table(columns, draws_in_a_point(ensemble), rare, blocks_of(ensemble))
 
 
 def standard_results(table: Table, definitions: Observables) -> dict[str, Result]:
@@ -58,7 +64,7 @@ def _derived_result(table: Table, entry: Derived, definitions: Observables) -> R
     if reason := entry.why_none(definitions):
         return Result(Estimate.unknown(reason))
     try:
-        result = table.analyze(lambda means: _WithDerived(means, definitions)[entry.name])
+        result = table.analyze(lambda means: WithDerived(means, definitions)[entry.name])
     except _NotMeasured:
         return Result(Estimate.unknown("it needs a measurement that these draws do not have"))
     return _as_root(result) if entry.is_square_root else result
@@ -75,12 +81,14 @@ def _as_root(result: Result) -> Result:
     return result._replace(estimate=replace(result.estimate, error=factor * error), scatter=factor * result.scatter)
 
 
-def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Columns], np.ndarray]) -> Estimate:
+def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Columns], np.ndarray]) -> Any:
     """Return any function of the observables' means, with an error that respects all correlations.
 
     The function gets a mapping: `lambda o: o["phi4"] / o["phi2"] ** 2`. It holds every stored observable,
     `abs_magnetization`, `magnetization2`, `magnetization4`, `chi`, `chi_abs`, `binder` and `xi`. Each keyword adds
     a quantity that is computed draw by draw before averaging: `s2=lambda o: o["action_density"] ** 2`.
+
+    One number gives an `Estimate`, and an array a `Curve`.
     """
     ensemble = opened(ensemble)
     for name in columns:  # these never stand beside the couplings in an export
@@ -97,28 +105,30 @@ def estimate(ensemble: Source, formula: Formula | str, **columns: Callable[[Colu
     if faulty := table.nonfinite.keys() & columns:
         raise ValueError(f"{faulty.pop()} must give one finite number for every draw")
     function = (lambda known: known[formula]) if isinstance(formula, str) else formula
-    return table.estimate(lambda means: function(_WithDerived(means, ensemble.definitions)))
+    return table.estimates(lambda means: function(WithDerived(means, ensemble.definitions)))
 
 
 class _NotMeasured(KeyError):
     """A standard observable was asked of draws that are older than it."""
 
 
-class _WithDerived(Mapping[str, float]):
+class WithDerived(Mapping[str, float]):
     """A table's means, and the derived observables, which are computed as they are asked for."""
 
     def __init__(self, means: Mapping[str, float], definitions: Observables) -> None:
         self._means, self._definitions = means, definitions
         self._derived = {entry.name: entry for entry in definitions.derived}
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> Any:
         if entry := self._derived.get(name):
             return math.nan if entry.why_none(self._definitions) else entry.of_means(self, self._definitions)
         if name in self._definitions.names and name not in self._means:
             raise _NotMeasured(f"these draws have no {name}")
-        if name not in self._means:
+        if name in self._means:
+            return self._means[name]
+        if (entries := entry_names(name, self._means)) is None:
             raise unknown_observable(name, self)
-        return self._means[name]
+        return np.vectorize(self._means.__getitem__, [float])(entries)
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._means, *self._derived])

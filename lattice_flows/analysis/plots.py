@@ -10,6 +10,7 @@ from lattice_flows.analysis.correlators import Correlators, correlators
 from lattice_flows.analysis.observables import chain_table
 from lattice_flows.analysis.profiles import profiles
 from lattice_flows.analysis.source import Source
+from lattice_flows.analysis.style import axes, legend, line, style, symbol
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import (
     AUDIT,
@@ -22,18 +23,6 @@ from lattice_flows.storage.layout import (
 )
 
 _MAX_VALUES = 2**20  # in a histogram
-
-
-def axes(ax: Axes | None, **labels: str) -> Axes:
-    """Return the given axes or new ones, labelled."""
-    if ax is None:
-        import matplotlib.pyplot as plt  # here, so that a report starts no window system
-
-        ax = plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
-    if not isinstance(ax, Axes):
-        raise TypeError(f"ax takes matplotlib's axes, not {ax!r}; give every other choice by its keyword")
-    ax.set(**labels)
-    return ax
 
 
 def _spread_out(ensemble: Ensemble, path: str) -> np.ndarray:
@@ -49,7 +38,7 @@ def training_curve(source: Any, ax: Axes | None = None) -> Axes:
     variance = source.history.get("variance") if hasattr(source, "history") else load_ensemble(source).read(path)
     if variance is None:
         raise ValueError("this model has had no training")
-    ax = axes(ax, title="Training", xlabel="step", ylabel="variance of log w", yscale="log")
+    ax = axes(ax, title="Training", xlabel="step", ylabel=r"var$(\log w)$", yscale="log")
     steps = np.array_split(np.arange(len(variance)), min(len(variance), 200))
     ax.plot([part.mean() for part in steps], [np.median(variance[part]) for part in steps])
     return ax
@@ -58,8 +47,9 @@ def training_curve(source: Any, ax: Axes | None = None) -> Axes:
 def trace(ensemble: Source, ax: Axes | None = None, *, name: str = "magnetization", draws: int = 300) -> Axes:
     """The first draws of the first chains."""
     series = load_ensemble(ensemble).read(f"{OBSERVABLES}/{name}", np.s_[:3, :draws])
-    ax = axes(ax, title="First draws of three chains", xlabel="draw", ylabel=name)
-    ax.plot(series.T, linewidth=0.7, alpha=0.8, drawstyle="steps-post")
+    ax = axes(ax, title="First draws of three chains", xlabel="draw", ylabel=symbol(name))
+    for number, chain in enumerate(series):
+        ax.plot(chain, **line(number), alpha=0.8, drawstyle="steps-post")
     return ax
 
 
@@ -69,24 +59,25 @@ def magnetization_histogram(ensemble: Source, ax: Axes | None = None) -> Axes:
     groups = {"chains": f"{OBSERVABLES}/magnetization", "proposals": f"{PROPOSALS}/magnetization"}
     values = {label: _spread_out(ensemble, path) for label, path in groups.items() if path in ensemble.shapes}
     reach = max(abs(m).max(initial=1e-9) for m in values.values())
-    ax = axes(ax, title="Magnetization", xlabel="M", ylabel="density")
+    ax = axes(ax, title="Magnetization", xlabel="$M$", ylabel="$P(M)$")
     for label, m in values.items():
-        ax.stairs(*np.histogram(m, 101, (-reach, reach), density=True), fill=label == "chains", alpha=0.7, label=label)
-    ax.legend()
-    return ax
+        shading = {"fill": True, "alpha": 0.5} if label == "chains" else line(3) | {"linestyle": "-"}
+        ax.stairs(*np.histogram(m, 101, (-reach, reach), density=True), **shading, label=label)
+    return legend(ax)
 
 
 def autocorrelation(ensemble: Source, ax: Axes | None = None, *, names: Sequence[str] = ()) -> Axes:
     """ρ(t), as far as the window over which it is summed. By default, of the slow observables."""
     ensemble = load_ensemble(ensemble)
     table = chain_table(ensemble)
-    ax = axes(ax, title="Autocorrelation", xlabel="draws", ylabel="ρ")
+    ax = axes(ax, title="Autocorrelation", xlabel="$n$ (draws)", ylabel=r"$\rho(n)$")
     ax.axhline(0, color="grey", linewidth=0.5)
-    for name in names or [name for name in ensemble.definitions.slow if name in table.names]:
+    for number, name in enumerate(names or [name for name in ensemble.definitions.slow if name in table.names]):
         estimate, rho, *_ = table.analyze(name)
-        ax.plot(np.arange(len(rho)) * table.size, rho, ".-", label=f"{name}, τ = {estimate.tau_int:.2f}")
-    ax.legend()
-    return ax
+        label = rf"{symbol(name)}, $\tau_\mathrm{{int}}$ = {estimate.tau_int:.2f}"
+        ax.errorbar(np.arange(len(rho)) * table.size, rho, **style(number) | line(number), label=label)
+    ax.locator_params(axis="x", integer=True)
+    return legend(ax)
 
 
 def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
@@ -99,29 +90,26 @@ def weights(ensemble: Source, ax: Axes | None = None) -> Axes:
     values = {"proposals": own} | ({"reference chains": _spread_out(ensemble, paths[0])} if paths else {})
     log_mean = np.logaddexp.reduce(own) - np.log(own.size)
     span = np.quantile(own, 1e-3) - log_mean, max(v.max(initial=-np.inf) for v in values.values()) - log_mean + 1e-6
-    ax = axes(ax, title="Weights", xlabel="log(w/⟨w⟩)", ylabel="density", yscale="log")
-    for label, log_weight in values.items():
-        ax.hist(log_weight - log_mean, 60, range=span, density=True, histtype="step", label=label)
-    ax.legend()
-    return ax
+    ax = axes(ax, title="Weights", xlabel=r"$\log(w/\langle w\rangle)$", ylabel="density", yscale="log")
+    for number, (label, log_weight) in enumerate(values.items()):
+        ax.hist(log_weight - log_mean, 60, range=span, density=True, histtype="step", **line(number), label=label)
+    return legend(ax)
 
 
 def _half_curves(ax: Axes, found: Correlators, name: str) -> Axes:
     """Draw a curve along time, or its longitudinal and transverse parts."""
     if found.reason:
         raise ValueError(f"there are no correlators: {found.reason}")
-    for (label, part), marker in zip((found.parts or {"": found}).items(), "os", strict=False):
+    for number, (label, part) in enumerate((found.parts or {"": found}).items()):
         mean, error = (values[: len(values) // 2 + 1] for values in getattr(part, name))
-        ax.errorbar(np.arange(len(mean)), mean, error, fmt=marker, markersize=3, capsize=2, label=label)
-    if found.parts:
-        ax.legend()
-    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    return ax
+        ax.errorbar(np.arange(len(mean)), mean, error, **style(number), label=label)
+    ax.locator_params(axis="x", integer=True)
+    return legend(ax)
 
 
 def correlator(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The zero-momentum correlator."""
-    ax = axes(ax, title="Zero-momentum correlator", xlabel="t", ylabel="C(t)", yscale="log")
+    ax = axes(ax, title="Zero-momentum correlator", xlabel="$t$", ylabel="$C(t)$", yscale="log")
     return _half_curves(ax, correlators(ensemble), "zero_momentum")
 
 
@@ -129,7 +117,7 @@ def effective_mass(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The effective mass, wherever it can be estimated."""
     found = correlators(ensemble)
     title = "Effective mass: the tunnelling gap" if found.tunnelling else "Effective mass"
-    return _half_curves(axes(ax, title=title, xlabel="t", ylabel="m(t)"), found, "effective_mass")
+    return _half_curves(axes(ax, title=title, xlabel="$t$", ylabel=r"$m_\mathrm{eff}(t)$"), found, "effective_mass")
 
 
 def profile(ensemble: Source, ax: Axes | None = None, *, name: str = "phi2") -> Axes:
@@ -137,21 +125,25 @@ def profile(ensemble: Source, ax: Axes | None = None, *, name: str = "phi2") -> 
     found = profiles(ensemble)
     if found.reason:
         raise ValueError(f"there are no profiles: {found.reason}")
-    curve, label = found.curves()[name], {"phi": "⟨φ⟩", "phi2": "⟨φ²⟩"}[name]
+    curve, label = found.curves()[name], {"phi": r"$\langle\phi\rangle$", "phi2": r"$\langle\phi^2\rangle$"}[name]
     ax = axes(ax, title=f"Profile of {label}")
     if curve.mean.ndim == 1:
-        ax.errorbar(np.arange(len(curve.mean)), *curve, fmt="o", markersize=3, capsize=2)
-        return axes(ax, xlabel="x", ylabel=label)
+        ax.errorbar(np.arange(len(curve.mean)), *curve, **style(0))
+        return axes(ax, xlabel="$x$", ylabel=label)
     plane = curve.mean[:, :, *(side // 2 for side in curve.mean.shape[2:])]
     ax.figure.colorbar(ax.imshow(plane, origin="lower"), ax=ax, label=label)
+    return _as_plane(ax)
+
+
+def _as_plane(ax: Axes) -> Axes:
     ax.locator_params(integer=True)
-    return ax
+    return axes(ax, xlabel="$x_1$", ylabel="$x_0$")
 
 
 def zero_mode_map(ensemble: Source, ax: Axes | None = None) -> Axes:
     """The trained zero-mode bijection, against the identity."""
     u, f = (load_ensemble(ensemble).read(f"{ZERO_MODE_MAP}/{name}") for name in "uf")
-    ax = axes(ax, title="Zero-mode bijection", xlabel="u", ylabel="f(u)")
+    ax = axes(ax, title="Zero-mode bijection", xlabel="$u$", ylabel="$f(u)$")
     ax.plot(u, u, ":", color="grey")
     ax.plot(u, f)
     return ax
@@ -164,9 +156,8 @@ def field(ensemble: Source, ax: Axes | None = None, *, chain: int = 0, index: in
     ax = axes(ax, title=f"A field of chain {chain}")
     if phi.ndim == 1:
         ax.plot(phi, ".-")
-        return axes(ax, xlabel="x", ylabel="φ")
+        return axes(ax, xlabel="$x$", ylabel=r"$\phi$")
     plane = phi.reshape(*phi.shape[:2], -1)[..., 0]
     image = ax.imshow(plane, cmap="RdBu_r", vmin=-abs(plane).max(), vmax=abs(plane).max(), origin="lower")
-    ax.figure.colorbar(image, ax=ax, label="φ")
-    ax.locator_params(integer=True)
-    return ax
+    ax.figure.colorbar(image, ax=ax, label=r"$\phi$")
+    return _as_plane(ax)

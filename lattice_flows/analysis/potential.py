@@ -61,10 +61,10 @@ class Potential(Finding):
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        from lattice_flows.analysis.plots import axes
+        from lattice_flows.analysis.style import axes, style
 
-        ax = axes(ax, xlabel="M", ylabel="−log P(M)")
-        ax.errorbar(self.magnetization, *self.potential, fmt="o", markersize=3)
+        ax = axes(ax, xlabel="$M$", ylabel=r"$-\log P(M)$")
+        ax.errorbar(self.magnetization, *self.potential, **style(0))
         return ax
 
     def _tables(self) -> list[Rows]:

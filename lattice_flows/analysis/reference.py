@@ -67,7 +67,11 @@ def sectors(audit: Audit, log_z: float | None = None) -> dict[str, Sector]:
 
 
 def sectors_of_run(ensemble: Ensemble) -> dict[str, Sector]:
-    """Return the rare sectors as the ensemble's algorithm meets them."""
+    """Return the rare sectors as the ensemble's algorithm meets them. Another program's may never do so."""
+    if ensemble.is_imported:
+        return {
+            kind: one._replace(stay=np.full_like(one.stay, _ENDLESS)) for kind, one in sectors(ensemble.audit).items()
+        }
     log_z = ImportanceWeights.of([next(ensemble.slabs(LOG_WEIGHT))]).log_mean if ensemble.flow_alone else None
     return sectors(ensemble.audit, log_z)
 

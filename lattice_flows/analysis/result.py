@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.correlators import Correlators
+from lattice_flows.analysis.curves import Curve
 from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
 from lattice_flows.analysis.profiles import Profiles
 from lattice_flows.analysis.table import unknown_observable
+from lattice_flows.records import entry_names
 from lattice_flows.theory.lattice import shape_text
 
 _SHOWN = {  # diagnostics, with their labels and formats
@@ -52,10 +54,13 @@ class Analysis(Mapping[str, Estimate]):
     correlators: Correlators
     profiles: Profiles
 
-    def __getitem__(self, name: str) -> Estimate:
-        if name not in self.observables:
+    def __getitem__(self, name: str) -> Any:
+        """Return an `Estimate`, or for an observable that is an array, a `Curve` of its entries."""
+        if name in self.observables:
+            return self.observables[name]
+        if (entries := entry_names(name, self.observables)) is None:
             raise unknown_observable(name, self)
-        return self.observables[name]
+        return Curve.of([self.observables[entry] for entry in entries.flat], entries.shape)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.observables)
@@ -98,12 +103,13 @@ class Analysis(Mapping[str, Estimate]):
 
     def _sizes(self) -> str:
         d, lattice = self.diagnostics, shape_text(self.theory["shape"])
-        return f"{lattice} lattice, {d.draws:,} draws in {d.chains} chains, algorithm {d.algorithm}"
+        kept = f"{d.kept_fields:,} fields kept"
+        return f"{lattice} lattice, {d.draws:,} draws in {d.chains} chains, {kept}, algorithm {d.algorithm}"
 
     def _observable_rows(self) -> Rows:
         rows = [["observable", "mean(error)", "tau_int", "importance-weighted"]]
         for name, e in self.observables.items():
-            tau = "" if e.reason or not e.tau_int_error else with_error(e.tau_int, e.tau_int_error)
+            tau = "" if e.reason or not e.tau_int_error > 0 else with_error(e.tau_int, e.tau_int_error)
             rows.append([name, str(e), tau, str(self.importance.get(name, ""))])
         any_weighted = any(not estimate.reason for estimate in self.importance.values())
         return rows if any_weighted else [row[:-1] for row in rows]

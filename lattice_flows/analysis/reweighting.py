@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.action_change import ActionChange
+from lattice_flows.analysis.covariance import weighted_sum
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.observables import chain_table, read_slabs, standard_results
 from lattice_flows.analysis.source import Source, opened
@@ -63,7 +64,8 @@ def reweight(ensemble: Source, **couplings: Any) -> dict[str, Estimate]:
         found |= {"magnetization": Estimate(0.0, 0.0)} if definitions.symmetry.even else {}
     ratio, log_z = table.estimate(WEIGHT), before["log_z"]
     error = math.hypot(log_z.error, 0 if ratio.reason else ratio.error)
-    return found | {"log_z": replace(log_z, mean=log_z.mean + weights.log_mean, error=error)}
+    carried = weighted_sum([(1.0, log_z), (1.0, ratio)])
+    return found | {"log_z": replace(log_z, mean=log_z.mean + weights.log_mean, error=error, fluctuations=carried)}
 
 
 def _flaw(change: ActionChange, weights: ImportanceWeights, squares: ImportanceWeights, effective: float) -> str | None:

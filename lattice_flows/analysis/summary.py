@@ -7,23 +7,30 @@ from typing import NamedTuple
 import numpy as np
 
 from lattice_flows.analysis import convergence
+from lattice_flows.analysis.blocks import Blocks, Fluctuations
 from lattice_flows.analysis.correlators import from_sums
 from lattice_flows.analysis.cross_checks import cross_check
 from lattice_flows.analysis.diagnostics import Diagnostics, acceptances, longest_without
 from lattice_flows.analysis.estimate import Estimate
-from lattice_flows.analysis.observables import chain_table, read_slabs, standard_results, with_all_columns
+from lattice_flows.analysis.observables import (
+    chain_table,
+    draws_in_a_point,
+    read_slabs,
+    standard_results,
+    with_all_columns,
+)
 from lattice_flows.analysis.profiles import profiles_of
 from lattice_flows.analysis.reference import least_log_z_error, sectors
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
-from lattice_flows.analysis.table import WEIGHT, Result, Table, bin_size
+from lattice_flows.analysis.table import WEIGHT, Result, Table
 from lattice_flows.analysis.verdict import Evidence, problems
 from lattice_flows.analysis.weights import LOG_Q_ROUNDING, MIN_EFFECTIVE_WEIGHTS, Flaw, ImportanceWeights, TargetSide
 from lattice_flows.sampling.algorithms import MIXED
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import ACCEPTED, HMC_ACCEPTED, LOG_WEIGHT, PROPOSALS, TARGET_LOG_WEIGHT
 
-_NO_FLOW = Flaw("HMC alone gives no importance weights")
+_NO_FLOW = Flaw("only a flow gives importance weights")
 _TARGET_FIELDS = 2**18  # at most, whose weights are read; they are correlated, so the bridge takes more of them
 
 
@@ -39,7 +46,8 @@ def analyze(ensemble: Source) -> Analysis:
     """Analyze an ensemble, an ensemble file or a run's folder, in bounded memory."""
     ensemble = load_ensemble(ensemble)
     table, flow = chain_table(ensemble), _flow_quality(ensemble)
-    results, lag_draws = standard_results(table, ensemble.definitions), table.size
+    results, lag_draws, blocks = standard_results(table, ensemble.definitions), table.size, table.blocks
+    assert blocks
     evidence = _evidence(ensemble, table, results, flow)
     del table  # before the proposals take its place in memory
     found = problems(evidence)
@@ -57,13 +65,13 @@ def analyze(ensemble: Source) -> Analysis:
     return Analysis(
         theory=ensemble.attrs.theory,
         action=ensemble.attrs.action,
-        observables={**evidence.estimates, **_free_energy(log_z, ensemble.volume)},
-        importance=_importance(ensemble, flow, list(results)),
+        observables={**evidence.estimates, **_free_energy(log_z, ensemble.volume, blocks.source)},
+        importance=_importance(ensemble, flow, list(results), blocks),
         diagnostics=diagnostics,
         autocorrelation={name: result.rho for name, result in results.items() if result.rho.size},
         lag_draws=lag_draws,
-        correlators=from_sums(ensemble),
-        profiles=profiles_of(ensemble),
+        correlators=from_sums(ensemble, blocks),
+        profiles=profiles_of(ensemble, blocks),
     )
 
 
@@ -90,6 +98,7 @@ def _evidence(ensemble: Ensemble, table: Table, results: dict[str, Result], flow
         algorithm=ensemble.attrs.algorithm,
         chains=ensemble.chains,
         draws=ensemble.draws,
+        kept_fields=ensemble.kept_fields,
         ess=flow.own.ess,
         target_ess=flow.target.ess if flow.target else math.nan,
         target_log_z=flow.target.log_z if flow.target and not flow.flaw else no_bridge,
@@ -135,14 +144,19 @@ def _can_bridge(ensemble: Ensemble, own: ImportanceWeights, target: TargetSide) 
     return ensemble.algorithms == [MIXED] and not own.nonfinite and target.overlap >= MIN_EFFECTIVE_WEIGHTS
 
 
-def _free_energy(log_z: Estimate, volume: int) -> dict[str, Estimate]:
+def _free_energy(log_z: Estimate, volume: int, source: str) -> dict[str, Estimate]:
+    """They come from the proposals, so they count as independent of what the chains give."""
     # A flow can be so exact that the rounding of log q outweighs the weights' scatter.
     error = math.hypot(log_z.error, LOG_Q_ROUNDING * volume)
-    density = replace(log_z, mean=-log_z.mean / volume, error=error / volume)
-    return {"log_z": replace(log_z, error=error), "free_energy_density": density}
+
+    def scaled(factor: float) -> Estimate:
+        own = {f"{source}_log_z": Fluctuations(np.zeros(1, int), np.array([factor]))}
+        return replace(log_z, mean=factor * log_z.mean, error=abs(factor) * error, fluctuations=own)
+
+    return {"log_z": scaled(1), "free_energy_density": scaled(-1 / volume)}
 
 
-def _importance(ensemble: Ensemble, flow: _FlowQuality, names: list[str]) -> dict[str, Estimate]:
+def _importance(ensemble: Ensemble, flow: _FlowQuality, names: list[str], blocks: Blocks) -> dict[str, Estimate]:
     """Return the observables from the weighted proposals, on which the identities are not measured."""
     definitions = ensemble.definitions
     if flow.flaw:
@@ -157,5 +171,5 @@ def _importance(ensemble: Ensemble, flow: _FlowQuality, names: list[str]) -> dic
 
     rare = with_all_columns(sectors(ensemble.audit, flow.own.log_mean), definitions)
     slabs = map(weighted, read_slabs(ensemble, PROPOSALS, LOG_WEIGHT))
-    table = Table(slabs, bin_size(ensemble.shapes[LOG_WEIGHT]), rare)
+    table = Table(slabs, draws_in_a_point(ensemble), rare, blocks)
     return {name: result.estimate for name, result in standard_results(table, definitions).items()}

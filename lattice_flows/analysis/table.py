@@ -7,7 +7,6 @@ To first order, a function F of the means of the columns a_k changes by the mean
 and so the error of that series' mean, by the Γ-method, is the error of F.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from lattice_flows.analysis.blocks import Blocks, BySource, power_of_two
+from lattice_flows.analysis.curves import Curve
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.gamma import autocorrelation, to_estimate
 from lattice_flows.analysis.rare import Sector
@@ -23,13 +24,14 @@ from lattice_flows.theory.observables import Columns
 Formula = Callable[[Mapping[str, float]], float]
 WEIGHT = "weight"
 _MAX_POINTS = 2**21  # in a column, which then takes 16 MB
+_USUAL_COLUMNS = 16
 _MIN_DRAWS = 8  # fewer cannot show how they are correlated
 
 
-def bin_size(shape: tuple[int, ...]) -> int:
+def bin_size(shape: tuple[int, ...], columns: int = 1) -> int:
     """Return how many draws are summed into one point, so that memory stays bounded."""
-    draws = shape[0] * shape[1]
-    return 1 if draws <= _MAX_POINTS else math.ceil(4 * draws / _MAX_POINTS)  # once binned, fewer points are quicker
+    excess = shape[0] * shape[1] * max(columns / _USUAL_COLUMNS, 1) / _MAX_POINTS
+    return 1 if excess <= 1 else power_of_two(4 * excess)  # once they are binned, fewer points are quicker
 
 
 class Result(NamedTuple):
@@ -47,11 +49,19 @@ class Table:
 
     A chain has ended where the first column is not finite. Any other column that is not finite before that has no
     mean, and `nonfinite` counts its faults. If there is a column named "weight", all means are weighted by it.
-    No error is smaller than the `rare` sectors allow.
+    No error is smaller than the `rare` sectors allow. Given `blocks`, estimates carry their fluctuations among those,
+    and the columns may be of every `thin`-th draw.
     """
 
-    def __init__(self, slabs: Iterable[Columns], size: int = 1, rare: Sequence[Sector] = ()) -> None:
-        self.size, self._rare, counts = size, rare, []
+    def __init__(
+        self,
+        slabs: Iterable[Columns],
+        size: int = 1,
+        rare: Sequence[Sector] = (),
+        blocks: Blocks | None = None,
+        thin: int = 1,
+    ) -> None:
+        self.size, self.blocks, self._rare, self._thin, counts = size, blocks, rare, thin, []
         points: list[np.ndarray] = []
         products: Any = 0.0
         faults: Any = 0
@@ -79,7 +89,7 @@ class Table:
             counts.append(_binned(present.astype(float), size))
         self.nonfinite = {name: int(n) for name, n in zip(self.names, faults, strict=True) if n}
         count = np.concatenate(counts, -1)
-        used = count.any(1)
+        self._used = used = count.any(1)
         self._points, self._count = np.concatenate(points, -1), count[used]
         self._points = self._points if used.all() else self._points[:, used]
         self.draws, self._lengths = float(count.sum()), (self._count > 0).sum(1)
@@ -96,6 +106,18 @@ class Table:
         """Return a column's mean, or a function of the means, with its error."""
         return self.analyze(formula).estimate
 
+    def estimates(self, formula: Callable[[Mapping[str, Any]], Any]) -> Estimate | Curve:
+        """Return a function of the means, which may give one number or an array."""
+        with np.errstate(all="ignore"):
+            shape = np.shape(formula(self._named(self._means)))
+        if not shape:
+            return self.estimate(formula)
+
+        def entry(index: tuple[int, ...]) -> Estimate:
+            return self.estimate(lambda means: np.asarray(formula(means))[index])
+
+        return Curve.of(list(map(entry, np.ndindex(shape))), shape)
+
     def analyze(self, formula: Formula | str) -> Result:
         """Return the estimate with what went into its error."""
         function = (lambda means: means[formula]) if isinstance(formula, str) else formula
@@ -110,7 +132,9 @@ class Table:
             return (value(self._means + step) - value(self._means - step)) / (2 * step.sum()) if step.any() else 0
 
         naive_errors = np.sqrt(np.maximum(np.diag(self._covariance), 0) / self.draws)
-        gradient = np.array([slope(step) for step in np.diag(naive_errors / 10)])  # F must be linear well beyond that
+        steps = np.diag(naive_errors / 10)  # F must be linear well beyond that
+        is_used = [not isinstance(formula, str) or name in (formula, WEIGHT) for name in self.names]
+        gradient = np.array([slope(step) if used else 0.0 for step, used in zip(steps, is_used, strict=True)])
         mean, variance = value(self._means), float(gradient @ self._covariance @ gradient)
         if not np.isfinite([mean, variance]).all():
             faults = [f"{name} is not finite on {count:,} of the draws" for name, count in self.nonfinite.items()]
@@ -126,7 +150,15 @@ class Table:
         estimate = to_estimate(mean, found, variance, self.draws, float(self._lengths.sum()))
         result = Result(estimate, found.rho, gradient, variance, estimate.error)
         error = max(estimate.error, self.least_error(result, self._rare, self.draws))
-        return result._replace(estimate=replace(estimate, error=error))
+        return result._replace(estimate=replace(estimate, error=error, fluctuations=self._fluctuations(delta)))
+
+    def _fluctuations(self, delta: np.ndarray) -> BySource:
+        if self.blocks is None:
+            return {}
+        if len(delta) < len(self.blocks.lengths):  # in a merged file, some chains may lack these columns
+            present, delta = delta, np.zeros((len(self.blocks.lengths), delta.shape[1]))
+            delta[np.flatnonzero(self._used)] = present
+        return self.blocks.fluctuations(delta, self.size * self._thin)
 
     def deviations(self, result: Result, columns: Columns) -> np.ndarray:
         """Return how far other fields lie from an estimate, to first order, given the same columns of them."""
@@ -172,6 +204,9 @@ class _Means(Mapping[str, float]):
     def __getitem__(self, name: str) -> float:
         self.asked.add(name)
         return self._means[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._means
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._means)

@@ -17,6 +17,11 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_DATA / "configs").glob("*.toml"))}
 
 
+def example_files() -> list[Path]:
+    """Return the configurations to start from, and the scripts for SLURM."""
+    return sorted(path for folder in ("examples", "scans", "slurm") for path in (_DATA / "configs" / folder).iterdir())
+
+
 def pretrained() -> dict[str, Path]:
     """Return the shipped model of each preset that has one."""
     return {path.stem: path for path in sorted((_DATA / "runs" / "pretrained").glob("*.h5"))}

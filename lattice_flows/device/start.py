@@ -1,10 +1,11 @@
 """What must be set before JAX starts."""
 
 import gc
+import json
 import os
 import platform
 from collections.abc import Callable
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,14 @@ def forget_compiled_code() -> None:
 
 
 def versions() -> dict[str, str]:
-    """Return those of Python and of the packages that a result depends on."""
+    """Return those of Python and of the packages that a result depends on, and our commit if it is known.
+
+    An installer notes the commit when it installs from a git URL.
+    """
+    origin = json.loads(distribution("lattice_flows").read_text("direct_url.json") or "{}")
+    commit = {"commit": origin["vcs_info"]["commit_id"]} if "vcs_info" in origin else {}
     packages = ("lattice_flows", "jax", "jaxlib", "flax", "optax", "numpy", "h5py")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+    return {"python": platform.python_version()} | {name: version(name) for name in packages} | commit
 
 
 def devices_in_use() -> dict[str, Any]:

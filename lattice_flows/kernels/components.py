@@ -6,6 +6,7 @@ lowest that is known so far. An edge joins two components by pointing the higher
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +26,7 @@ def lowest_connected(
     """Return the lowest node in each one's component. Of each kind, `edges` says where a site joins its partner."""
     sites, graphs = edges[0].shape
     sizes = np.array([sites, graphs, -(-sites // _STRETCH)], np.int32)
-    shared = {"sizes": sizes, "partners": partners.T.astype(np.int32)}
+    shared: dict[str, Any] = {"sizes": sizes, "partners": partners.T.astype(np.int32)}
     shared |= {f"edges{kind}": flags.ravel().astype(np.int32) for kind, flags in enumerate(edges)}
     listed = jnp.zeros((_STRETCH * graphs * len(edges), 2), np.int32)
     summed = {"parent": jnp.arange(sites * graphs, dtype=np.int32), "listed": listed}

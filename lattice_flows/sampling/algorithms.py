@@ -32,6 +32,13 @@ FLOW = Algorithm("flow", uses_reference_moves=False, uses_flow=True)
 HMC = Algorithm("hmc", uses_reference_moves=True, uses_flow=False)
 MIXED = Algorithm("mixed", uses_reference_moves=True, uses_flow=True)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in (FLOW, HMC, MIXED)}
+IMPORTED = Algorithm("imported", uses_reference_moves=False, uses_flow=False)
+"""Stands for whatever made another program's fields."""
+
+
+def bins_in_a_chain(chains: int) -> int:
+    """Return how often each chain notes its running total for C(t). A covariance needs about a thousand blocks."""
+    return max(2048 >> (chains - 1).bit_length(), 16)
 
 
 def default_chains(draws: int, busy: int) -> int:

@@ -16,6 +16,8 @@ from lattice_flows.device.user_code import holds_user_code, wrapped
 from lattice_flows.kernels.backend import Backend
 from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.kernels.sums import with_fused_sums
+from lattice_flows.records import entry_name
+from lattice_flows.sampling.algorithms import bins_in_a_chain
 from lattice_flows.sampling.moves.base import Phi, select
 from lattice_flows.sampling.moves.hmc import Trajectory
 from lattice_flows.sampling.moves.proposals import Proposals
@@ -28,6 +30,7 @@ from lattice_flows.theory.space import Space
 
 SPECTRUM_STRIDE = 16
 """Draws between Fourier transforms of the whole field, which cost as much as a good part of a proposal."""
+_MAX_ENTRIES = 256  # of an observable; each is a series of its own
 _ALIKE = 1e-5  # some sums are in float32
 
 OwnObservables = Mapping[str, Callable[[Any], Any]]
@@ -64,7 +67,11 @@ class Instruments(NamedTuple):
         return {entry.name for entry in self.standard} | set(self.own)
 
     def read(self, phi: Phi) -> Measurement:
-        return with_fused_sums(self.backend, self._read, phi)
+        values, power = with_fused_sums(self.backend, self._read, phi)
+        entries = {
+            entry_name(name, index): a[:, *index] for name, a in values.items() for index in np.ndindex(a.shape[1:])
+        }
+        return Measurement(entries, power)
 
     def _read(self, phi: Phi) -> Measurement:
         exact = phi.astype(float)
@@ -72,9 +79,11 @@ class Instruments(NamedTuple):
         batch = FieldBatch(phi, self.space, action, virial, {name: part(exact) for name, part in self.parts.items()})
         values = {entry.name: entry.of_fields(batch) for entry in self.standard}
         for name, function in self.own.items():
-            values[name] = jax.vmap(function)(exact).astype(float)
-            if values[name].ndim != 1:
-                raise ValueError(f"the observable {name!r} must return one number for a field")
+            values[name] = jax.vmap(lambda field, function=function: jnp.asarray(function(field), float))(exact)
+            if not 0 < (size := values[name][0].size) <= _MAX_ENTRIES:
+                raise ValueError(
+                    f"the observable {name!r} returns {size} numbers for a field; the limit is {_MAX_ENTRIES}"
+                )
         return Measurement(values, slice_power(phi, self.space))
 
     def snapshot(self, phi: Phi) -> tuple[Array, dict[str, Array]]:
@@ -93,42 +102,64 @@ def _read_alike(fused: Instruments, plain: Instruments, phi: np.ndarray) -> bool
 
 
 class Sums(NamedTuple):
-    """What each chain has added up for the correlators and the profiles."""
+    """What each chain has added up for the correlators and the profiles.
+
+    `slice_totals` is `slice_power` as it stood at the end of each bin of draws. As a run grows, the bins double in
+    length.
+    """
 
     slice_power: Float[Any, "chain k"]
     mode_power: Float[Any, "chain *momentum"]
     mode_count: Any
     snapshots: dict[str, Any]  # as many of each
+    slice_totals: Float[Any, "chain bin k"]  # NaN where it was not noted
+    bin_draws: Any
 
     @classmethod
     def zeros(cls, instruments: Instruments, phi: np.ndarray) -> Sums:
         power, snapshots = jax.tree.map(lambda like: np.zeros(like.shape), jax.eval_shape(instruments.snapshot, phi))
-        slices = np.zeros((len(phi), max(instruments.space.shape) // 2 + 1))
-        return cls(slices, power, np.zeros(len(phi), int), snapshots)
+        chains, modes = len(phi), max(instruments.space.shape) // 2 + 1
+        totals = np.full((chains, bins_in_a_chain(chains), modes), np.nan)
+        return cls(np.zeros((chains, modes)), power, np.zeros(chains, int), snapshots, totals, np.ones(chains, int))
 
     def plus(self, instruments: Instruments, slices: Array, phi: Array, numbers: Array, counted: Array) -> Sums:
         """Add the counted draws. `phi` holds every SPECTRUM_STRIDE-th of them, beginning with the first."""
         due, before = (counted & (numbers % SPECTRUM_STRIDE == 0))[::SPECTRUM_STRIDE], (self.mode_power, self.snapshots)
 
         def add(total: Array, terms: Array) -> Array:
-            return _added_in_turn(total, terms.reshape(len(phi), *total.shape), due)
+            return _added_in_turn(total, terms.reshape(len(phi), *total.shape), due)[0]
 
         def with_new() -> Any:
             return jax.tree.map(add, before, instruments.snapshot(phi.reshape(-1, *phi.shape[2:])))
 
         is_always_due = len(numbers) >= SPECTRUM_STRIDE
         modes, snapshots = with_new() if is_always_due else jax.lax.cond(due[0], with_new, lambda: before)
-        return Sums(_added_in_turn(self.slice_power, slices, counted), modes, self.mode_count + due.sum(), snapshots)
+        total, running = _added_in_turn(self.slice_power, slices, counted, with_each=True)
+        return Sums(total, modes, self.mode_count + due.sum(), snapshots, *self._noted(running, numbers, counted))
+
+    def _noted(self, running: Float[Array, "draw chain k"], numbers: Array, counted: Array) -> tuple[Array, Array]:
+        """Return `slice_totals` and `bin_draws` after some draws, given the total after each."""
+        bins, old_width = self.slice_totals.shape[1], self.bin_draws[0]
+        width = jnp.maximum(1 << (64 - jax.lax.clz(jnp.maximum(numbers[-1], 0) // bins)), old_width)
+        ends = width * jnp.arange(1, bins + 1)
+        earlier = jnp.take(self.slice_totals, ends // old_width - 1, axis=1, mode="clip")
+        later = jnp.take(running, ends - 1 - numbers[0], axis=0, mode="clip").swapaxes(0, 1)
+        has_ended = ends <= numbers[counted.argmax()]
+        return jnp.where(has_ended[:, None], earlier, later), jnp.full_like(self.bin_draws, width)
 
 
-def _added_in_turn(total: Array, terms: Array, counted: Bool[Array, " draw"]) -> Array:
-    """Add one draw at a time, so that rounding does not depend on where a run was cut."""
+def _added_in_turn(total: Array, terms: Array, counted: Bool[Array, " draw"], *, with_each: bool = False) -> Any:
+    """Add one draw at a time, so that rounding does not depend on where a run was cut.
 
-    def add(total: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+    Return the total, and if asked, that after each draw.
+    """
+
+    def add(total: Array, draw: tuple[Array, Array]) -> tuple[Array, Array | None]:
         term, counts = draw
-        return select(counts, total + term, total), None
+        total = select(counts, total + term, total)
+        return total, total if with_each else None
 
-    return jax.lax.scan(add, total, (terms, counted), unroll=steps_in_a_turn())[0]
+    return jax.lax.scan(add, total, (terms, counted), unroll=steps_in_a_turn())
 
 
 def record_proposals(instruments: Instruments, proposals: Proposals, before: Measurement) -> tuple[Draws, Measurement]:

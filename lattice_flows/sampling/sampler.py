@@ -84,8 +84,9 @@ class Sampler:
         return share_out(self._start)
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> ChainState:
-        """Return the state that `export` gave, on any number of devices. A move that is new since starts afresh."""
-        return share_out(from_named(self._start, named({"moves": self._start.moves}) | dict(arrays)))
+        """Return the state that `export` gave, on any number of devices. What is new since starts afresh."""
+        noted = {"slice_totals": self._start.sums.slice_totals, "bin_draws": self._start.sums.bin_draws}
+        return share_out(from_named(self._start, named({"moves": self._start.moves, "sums": noted}) | dict(arrays)))
 
     def export(self, state: ChainState) -> dict[str, np.ndarray]:
         """Return the state as named arrays."""

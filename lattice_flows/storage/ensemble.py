@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from lattice_flows.records import below, by_path
-from lattice_flows.sampling.algorithms import ALGORITHMS, Algorithm
+from lattice_flows.records import below, by_path, entry_names
+from lattice_flows.sampling.algorithms import ALGORITHMS, FLOW, IMPORTED, Algorithm
 from lattice_flows.sampling.results import Audit
 from lattice_flows.storage import hdf5
 from lattice_flows.storage.atomic import atomic
@@ -46,12 +46,17 @@ class Ensemble(Reader[EnsembleAttributes]):
     @property
     def algorithms(self) -> list[Algorithm]:
         """Those that made the chains: one, unless the file was merged."""
-        return [ALGORITHMS[name] for name in self.attrs.algorithm.split("+")]
+        return [(ALGORITHMS | {IMPORTED.name: IMPORTED})[name] for name in self.attrs.algorithm.split("+")]
 
     @property
     def flow_alone(self) -> bool:
         """Whether some chain made no moves but the flow's."""
-        return not all(algorithm.uses_reference_moves for algorithm in self.algorithms)
+        return FLOW in self.algorithms
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether some chain comes from another program."""
+        return IMPORTED in self.algorithms
 
     @cached_property
     def audit(self) -> Audit:
@@ -76,6 +81,15 @@ class Ensemble(Reader[EnsembleAttributes]):
         """That of the kept fields, (chain, kept_draw, *lattice)."""
         self._require_fields()
         return self.shapes[FIELDS]
+
+    @property
+    def kept_fields(self) -> int:
+        """The number of fields that the file holds."""
+        parts = self.attrs.sources or [{"chains": self.chains, "thin": self.attrs.thin, "config": self.attrs.config}]
+        thin, keeps = [part["thin"] for part in parts], [part["config"]["sample"]["fields"] for part in parts]
+        chains = [part["chains"] for part in parts]
+        kept = -(-self.lengths // np.repeat(thin, chains)) * np.repeat(keeps, chains)
+        return int(kept.sum()) if FIELDS in self.shapes else 0
 
     def fields(self, index: object = ()) -> np.ndarray:
         """Return the kept fields as (chain, kept_draw, *lattice), or the part that `index` selects."""
@@ -116,6 +130,9 @@ class _StoredObservables(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         """One that was renamed is still found by the name that its user gave it."""
+        if (entries := entry_names(name, self._paths)) is not None:
+            series = np.stack([self[entry] for entry in entries.flat], -1)
+            return series.reshape(*series.shape[:2], *entries.shape)
         renamed = name not in self._paths and OWN_PREFIX + name in self._paths
         return self._ensemble.read(self._paths[OWN_PREFIX + name if renamed else name])
 

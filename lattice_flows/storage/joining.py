@@ -19,11 +19,13 @@ from lattice_flows.storage.layout import (
     AUDIT,
     AXES,
     FIELDS,
+    IDENTITIES,
     LAST_FIELDS,
     LENGTHS,
     OBSERVABLES,
     PROPOSALS,
     STATE,
+    SUMMED_DRAWS,
     SUMS,
     is_series,
     slabs,
@@ -97,7 +99,7 @@ def join(
     with _opened(parts[-1]) as last:
         write_arrays(file, by_path({STATE: last.group(STATE), LENGTHS: np.full(chains, lengths[ACCEPTED])}))
     write_arrays(file, beside)
-    _label_axes(file)
+    label_axes(file)
 
 
 def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
@@ -112,9 +114,17 @@ def stack(file: h5py.File, sources: Sequence[Reader]) -> None:
             _copy(source, path, goal, at=(first, 0))
     of_chains = [path for path in sources[0].shapes if path == LENGTHS or path.startswith(SUMS)]
     of_chains = [path for path in of_chains if all(path in source.shapes for source in sources)]
-    write_arrays(file, {path: np.concatenate([source.read(path) for source in sources]) for path in of_chains})
+    sums = {path: _one_above_the_other([source.read(path) for source in sources]) for path in of_chains}
+    if any(SUMMED_DRAWS in source.shapes for source in sources):
+        sums[SUMMED_DRAWS] = np.concatenate(
+            [s.read(SUMMED_DRAWS if SUMMED_DRAWS in s.shapes else LENGTHS) for s in sources]
+        )
+    write_arrays(file, sums)
+    tested = [source.group(IDENTITIES) for source in sources]
+    rows = {name: np.concatenate([one[name] for one in tested if one]) for name in max(tested, key=len)}
+    write_arrays(file, by_path(rows, IDENTITIES))
     write_arrays(file, by_path(_stacked_audits([source.group(AUDIT) for source in sources]), AUDIT))
-    _label_axes(file)
+    label_axes(file)
 
 
 def _stacked_audits(audits: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -129,7 +139,8 @@ def _one_above_the_other(parts: list[np.ndarray]) -> np.ndarray:
     """Concatenate the chains, and pad any that are shorter with NaN."""
     if len({part.shape[1:] for part in parts}) > 1:
         longest = max(part.shape[1] for part in parts)
-        parts = [np.pad(part, ((0, 0), (0, longest - part.shape[1])), constant_values=np.nan) for part in parts]
+        rest = [(0, 0)] * (parts[0].ndim - 2)
+        parts = [np.pad(part, [(0, 0), (0, longest - part.shape[1]), *rest], constant_values=np.nan) for part in parts]
     return np.concatenate(parts)
 
 
@@ -147,7 +158,7 @@ def _copy(source: Any, path: str, goal: h5py.Dataset, *, at: tuple[int, int], un
         goal[chain : chain + shape[0], draw + start : draw + stop] = source.read(path, np.s_[:, start:stop])
 
 
-def _label_axes(file: h5py.File) -> None:
+def label_axes(file: h5py.File) -> None:
     """Attach dimension scales, by which xarray knows the axes."""
     for group in (OBSERVABLES, PROPOSALS):
         arrays = list(file.get(group, {}).values())

@@ -20,8 +20,12 @@ LOG_WEIGHT, TARGET_LOG_WEIGHT = "diagnostics/log_weight", "diagnostics/target_lo
 ACCEPTED, HMC_ACCEPTED = "diagnostics/accepted", "diagnostics/hmc_accepted"
 LENGTHS, STATE, SUMS = "diagnostics/chain_length", "state", "state/sums"
 LAST_FIELDS, SNAPSHOTS = "state/phi", "state/sums/snapshots"
+SLICE_TOTALS, BIN_DRAWS = "state/sums/slice_totals", "state/sums/bin_draws"
+SUMMED_DRAWS = "state/sums/draws"
+"""Only where the other sums are not of whole chains: the draws in each of their stretches."""
 ESTIMATES, CORRELATORS, PROFILES, DIAGNOSTICS = "estimates", "correlators", "profiles", "diagnostics"
 AUTOCORRELATION, TIMES = "diagnostics/autocorrelation", "diagnostics/autocorrelation_time"
+IDENTITIES = "diagnostics/identities"
 AXES = ("chain", "draw")
 """The labels beside the observables and the proposals."""
 OWN_PREFIX = "own_"

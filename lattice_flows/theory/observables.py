@@ -157,6 +157,11 @@ class Observables:
     def symmetry(self) -> Symmetry:
         return self.theory.symmetry
 
+    @property
+    def has_length(self) -> bool:
+        """Whether `xi` has a meaning."""
+        return _why_no_length(self) is None
+
     def columns(self, measured: Columns, more: Callable[[Columns], Columns] = lambda _: {}) -> dict[str, np.ndarray]:
         """Return all that is averaged over the draws, with the further columns that `more` makes of the plain ones.
 

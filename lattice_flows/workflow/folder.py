@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lattice_flows.config.settings import Settings, flatten
+from lattice_flows.sampling.algorithms import IMPORTED
 from lattice_flows.storage.attributes import (
     CheckpointAttributes,
     EnsembleAttributes,
@@ -41,8 +42,9 @@ class Folder(NamedTuple):
         if found:
             with Reader(found[-1], EnsembleAttributes) as last:
                 sampling = last.attrs
-            if sampling.sources:
-                raise ValueError(f"{found[-1]} is a merged ensemble, which cannot be extended; use a new folder")
+            if sampling.sources or sampling.algorithm == IMPORTED.name:
+                kind = "a merged" if sampling.sources else "an imported"
+                raise ValueError(f"{found[-1]} is {kind} ensemble, which cannot be extended; use a new folder")
         training = _training(path, must_be_ours=sampling is None)
         return cls(path, training, sampling, has_model=(path / MODEL).exists(), is_joined=found == [path / ENSEMBLE])
 

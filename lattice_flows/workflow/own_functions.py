@@ -21,9 +21,19 @@ def signatures(theory: Theory, observables: Mapping[str, Callable[[Any], Any]]) 
     """Return that of a custom action, and of each of the user's observables."""
     found = {ACTION: _signature(theory, "the action")} if isinstance(theory, CustomAction) else {}
     for name, function in observables.items():
-        as_action = CustomAction(theory.shape, function, name, components=theory.space.components)
+        as_action = CustomAction(
+            theory.shape, partial(_as_one_number, function), name, components=theory.space.components
+        )
         found[name] = _signature(as_action, f"the observable {name!r}")
     return strict(found)
+
+
+def _as_one_number(function: Callable[[Any], Any], phi: Any) -> Any:
+    """Add up an array's entries with different factors. That of a lone number is 1."""
+    import jax.numpy as jnp
+
+    values = jnp.ravel(jnp.asarray(function(phi)))
+    return values @ np.cos(np.arange(values.size))
 
 
 def _signature(function: CustomAction, title: str) -> np.ndarray:

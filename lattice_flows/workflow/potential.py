@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lattice_flows.analysis.curves import MIN_CHAINS
+from lattice_flows.analysis.blocks import MIN_BLOCKS
 from lattice_flows.analysis.potential import Potential, WindowSums, combined
 from lattice_flows.config.defaults import for_windows
 from lattice_flows.config.reading import ConfigSource, parse, read_values
@@ -62,9 +62,9 @@ def _checked(theory: Theory, settings: Settings) -> tuple[Phi4, Settings]:
     if (
         settings.train.steps == 0
         or settings.sample.draws < _LEAST_DRAWS
-        or (settings.sample.chains or 0) < 4 * MIN_CHAINS
+        or (settings.sample.chains or 0) < 4 * MIN_BLOCKS
     ):
-        raise ValueError(f"each window needs training, {_LEAST_DRAWS} sample.draws and {4 * MIN_CHAINS} sample.chains")
+        raise ValueError(f"each window needs training, {_LEAST_DRAWS} sample.draws and {4 * MIN_BLOCKS} sample.chains")
     return theory, settings
 
 

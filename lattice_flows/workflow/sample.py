@@ -20,7 +20,7 @@ from lattice_flows.device.streams import stream
 from lattice_flows.device.user_code import holds_user_code
 from lattice_flows.flows.base import Flow
 from lattice_flows.kernels.choice import name_on_this_device
-from lattice_flows.records import below, by_path
+from lattice_flows.records import below, by_path, whole_name
 from lattice_flows.sampling.algorithms import DRAWS, HMC, Algorithm, default_chains
 from lattice_flows.sampling.audit import check_consistency, run_audit
 from lattice_flows.sampling.recording import Instruments, OwnObservables
@@ -54,7 +54,7 @@ class _Earlier(NamedTuple):
     @classmethod
     def of(cls, path: Path) -> _Earlier:
         with Reader(path, EnsembleAttributes) as last:
-            names = below(OBSERVABLES, last.shapes).keys() - AXES
+            names = set(map(whole_name, below(OBSERVABLES, last.shapes).keys() - AXES))
             return cls(path, last.attrs, last.group(STATE), Audit.from_paths(last.group(AUDIT)), names)
 
 
@@ -142,7 +142,7 @@ class Sampling:
     def _audit_that_holds(self) -> Audit | None:
         """Return the audit that the run began with, or the model's, if it is of this action and these observables."""
         for audit in (source.audit for source in (self._earlier, self._model) if source):
-            if audit.is_of(self._signature) and self._instruments.names <= audit.observables.keys():
+            if audit.is_of(self._signature) and self._instruments.names <= set(map(whole_name, audit.observables)):
                 return audit
         return None
 

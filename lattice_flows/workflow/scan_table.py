@@ -1,13 +1,13 @@
 """The table of a scan's folder, which gains a row for each finished point and keeps those of earlier scans."""
 
 import hashlib
-import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from lattice_flows.analysis.scaling import TABLE, Scan, is_label, load_scan
+from lattice_flows.analysis.scaling import Scan, load_scan
+from lattice_flows.analysis.scan_rows import TABLE, Row, is_label, row_of
+from lattice_flows.records import whole_name
 from lattice_flows.storage.atomic import keep_original
 from lattice_flows.storage.attributes import EnsembleAttributes
 from lattice_flows.storage.files import Reader, attributes_if_ours
@@ -17,8 +17,6 @@ from lattice_flows.theory import Phi4, Theory
 from lattice_flows.theory.lattice import shape_text
 from lattice_flows.theory.observables import moment_name
 from lattice_flows.theory.phi4 import COUPLINGS, FURTHER_TERMS, convention_of
-
-Row = dict[str, Any]
 
 
 def point_folder(folder: Path, theory: Theory) -> Path:
@@ -59,7 +57,7 @@ def update_table(folder: Path, theories: Sequence[Theory]) -> Scan:
         Scan(sorted(latest.values(), key=lambda row: row["volume"])).save(folder / TABLE)
         # Another task may have finished a point meanwhile, and this table has then replaced its newer one.
         if finished() == done:
-            return Scan(rows)
+            return Scan(rows, [point_folder(folder, theory) / ENSEMBLE for theory in done])
     return Scan([])
 
 
@@ -76,6 +74,7 @@ def _rows_written(folder: Path, like: Theory) -> list[Row] | None:
     estimates = reserved_names(like) | set(map(moment_name, powers))
     first = next((attributes_if_ours(path, EnsembleAttributes) for path in folder.glob(f"*/{ENSEMBLE}")), None)
     estimates |= set(first.signatures or () if first else ())  # the user's own observables
+    estimates |= {name for name in table.rows[0] if "[" in name and whole_name(name) in estimates}
     columns = {"shape", "volume", *COUPLINGS, *like.values, *SCAN_DIAGNOSTICS, "trusted", "problems", "action"}
     columns |= estimates | {f"{name}_error" for name in estimates} | set(filter(is_label, table.rows[0]))
     is_ours = "action" in table.rows[0] and set(table.rows[0]) <= columns
@@ -97,20 +96,4 @@ def _finished_before(folder: Path, like: Theory) -> Iterator[Theory]:
 
 def _row(folder: Path, theory: Theory) -> Row:
     with Reader(point_folder(folder, theory) / ENSEMBLE, EnsembleAttributes) as reader:
-        analysis = reader.attrs.analysis
-    assert analysis is not None
-    diagnostics = analysis["diagnostics"]
-    numbers: dict[str, float | None] = {}
-    for name, estimate in analysis["observables"].items():
-        numbers |= {name: estimate["mean"], f"{name}_error": estimate["error"]}
-    numbers |= {name: diagnostics[name] for name in SCAN_DIAGNOSTICS}
-    return {
-        "shape": shape_text(theory.shape),
-        "volume": theory.volume,
-        **theory.couplings,
-        **theory.labels,
-        **{name: math.nan if value is None else value for name, value in numbers.items()},
-        "trusted": diagnostics["trusted"],
-        "problems": " | ".join(diagnostics["problems"]),
-        "action": theory.formula,
-    }
+        return row_of(reader.attrs)

@@ -81,6 +81,6 @@ def test_a_short_run_is_distrusted_wherever_its_numbers_go(model):
     short = lf.sample(model, draws=100, progress=False)
     result = lf.analyze(short)
     assert any("raise sample.draws" in problem for problem in result.problems)
-    assert "8 chains" in result.correlators.reason
+    assert "8 independent" in result.correlators.reason
     with pytest.warns(UntrustedWarning, match="not trusted"):
         lf.estimate(short, "phi2")

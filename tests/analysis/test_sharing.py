@@ -89,7 +89,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(ensemble_file, tmp_
     page = (tmp_path / "my run.html").read_text()
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(sources) == 12
-    assert all(base64.b64decode(s.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG") for s in sources)
+    assert all(b"<svg" in base64.b64decode(s.removeprefix("data:image/svg+xml;base64,")) for s in sources)
     assert "Verdict: trusted" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page

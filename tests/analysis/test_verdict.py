@@ -68,6 +68,7 @@ SPOILT = {
     "not_thermalized": (edit("observables/phi2", lambda x: x + 0.05, np.s_[:, :4]), "raise sample.thermalization"),
     "peaks_out_of_balance": (edit("observables/magnetization", abs, np.s_[:, ::10]), "M > 0 in 55"),
     "identity_fails": (edit("observables/schwinger_dyson", lambda x: 1.03 * x), "schwinger_dyson = 1 fails"),
+    "further_identity_fails": (lambda file: file.update({"diagnostics/identities/cubic": [[0.7, 0.1]]}), "by 7 sigma"),
     "misses_rare_fields": (rare_sector_that_the_flow_misses, "phi4"),
     "unlike_reference": (edit("observables/phi4", lambda x: 1.3 * x), "other values of phi4"),
     "not_stationary": (edit("fields/phi", lambda phi: 1.1 * phi), "stored fields moves"),
@@ -87,8 +88,8 @@ def test_a_check_fires(check, sound, tmp_path, monkeypatch):
         spoil(file)
     monkeypatch.setattr(summary, "problems", lambda evidence: seen.append(evidence) or verdict.problems(evidence))
     result = lf.analyze(path)
-    assert words in check(seen[0])
-    assert check(seen[0]) in result.problems
+    problem = "; ".join(filter(None, check(seen[0])))
+    assert words in problem and problem in result.problems
     assert not result.trusted
 
 
