@@ -35,7 +35,7 @@ from lattice_flows.theory.lattice import shape_text
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LEAST_LATTICES = 3
+_LEAST_LATTICES, _TESTING_LATTICES = 3, 4  # for a fit, and for one that is trusted
 _OMEGAS = np.linspace(0.6, 2.2, 17)  # 3D has about 0.8, and 2D up to 2
 _GAPS = (0.5, 1.0, 1.5)  # δ
 _TERMS = 3  # of the corrections; with two, a third in the data makes the errors too small
@@ -43,7 +43,7 @@ _CORRECTION = (
     0.5  # the size expected of a, b and c on the smallest lattice of the fit; it keeps a fit of few sizes finite
 )
 _GOOD_FIT = 0.02  # the least chance of χ² at which the smallest lattice stays in the fit
-_ROUNDS = 4  # of moving the guess to the fitted coupling
+_ROUNDS = 3  # of moving the guess to the fitted coupling
 _POWERS = {"chi": 1, "chi_abs": 1, "structure_factor": 1, "magnetization2": 1, "abs_magnetization": 0.5}
 """Of L^(γ/ν), as which each grows; the moments of M also fall with the same power of the volume."""
 
@@ -127,10 +127,10 @@ def _solved(data: Sequence[_Laws], omegas: np.ndarray) -> tuple[_Solution, float
     inverse = scipy.linalg.solve_triangular(r, np.eye(len(r)))
     unknowns = inverse @ (q.T @ goal)
     misfit = (matrix @ unknowns - goal) ** 2
-    freedom = len(measured) - (q[: len(measured)] ** 2).sum()
-    found = _Solution(
-        unknowns[:wanted], (inverse @ inverse.T)[:wanted, :wanted], misfit[: len(measured)].sum(), freedom
-    )
+    chi2, freedom = misfit[: len(measured)].sum(), len(measured) - (q[: len(measured)] ** 2).sum()
+    if len(data) <= _TERMS + 1:  # the corrections can then fit any data, and only their expected size is a test
+        chi2, freedom = misfit.sum(), len(measured) - wanted
+    found = _Solution(unknowns[:wanted], (inverse @ inverse.T)[:wanted, :wanted], chi2, freedom)
     return found, -misfit.sum() / 2 - np.log(abs(np.diag(r))).sum()
 
 
@@ -145,10 +145,10 @@ def _averaged(data: Sequence[_Laws], omega: float | None) -> _Solution:
 
 def _fitted(data: Sequence[_Laws], omega: float | None) -> tuple[_Solution, int]:
     """Leave out small lattices until the fit is good. Return it, and how many that were."""
-    dropped, spare = 0, len(data) - _LEAST_LATTICES
+    dropped, spare = 0, len(data) - _TESTING_LATTICES
     while (solution := _averaged(data[dropped:], omega)).chance < _GOOD_FIT and dropped < spare:
         dropped += 1
-    return _with_doubt(solution, _averaged(data[dropped + 1 :], omega)) if dropped < spare else solution, dropped
+    return _with_doubt(solution, _averaged(data[dropped + 1 :], omega)) if dropped <= spare else solution, dropped
 
 
 def fit_critical_point(lattices: Sequence[Reweighted], about: str, omega: float | None = None) -> CriticalPoint:
@@ -159,18 +159,25 @@ def fit_critical_point(lattices: Sequence[Reweighted], about: str, omega: float 
         raise ValueError(
             "the Binder cumulants of no two sizes clearly cross; scan couplings on both sides, and closer together"
         )
-    x, along = found[0].mean, lattices[0].along
+    guess, along = found[0].mean, lattices[0].along
     ratios = ["binder"] + ["xi/L"] * bool(lattices[-1].parts[0].definitions.has_length)
+    used = [lattice for lattice in lattices if lattice.stretch_at(guess)]
+    if len(used) < _LEAST_LATTICES:
+        raise ValueError(
+            f"fewer than {_LEAST_LATTICES} sizes have trusted ensembles near {along} = {guess:.6g}; sample there"
+        )
+    stretches = [stretch for lattice in used if (stretch := lattice.stretch_at(guess))]
+    low, high = max(stretch.low for stretch in stretches), min(stretch.high for stretch in stretches)
     for _ in range(_ROUNDS):
-        used = [lattice for lattice in lattices if lattice.stretch_at(x)]
-        if len(used) < _LEAST_LATTICES:
-            raise ValueError(
-                f"fewer than {_LEAST_LATTICES} sizes have trusted ensembles near {along} = {x:.6g}; sample there"
-            )
-        solution, dropped = _fitted([_Laws.of(lattice, ratios, x) for lattice in used], omega)
-        x += solution.mean[0]
+        solution, dropped = _fitted([_Laws.of(lattice, ratios, guess) for lattice in used], omega)
+        x = guess + solution.mean[0]
+        guess = float(np.clip(x, low, high))
 
     used, problems = used[dropped:], Fit.misfit(solution.chance, "these sizes do not scale yet; add larger lattices")
+    if len(used) < _TESTING_LATTICES:
+        problems = [f"{len(used)} sizes fit any law, so nothing tests this one; add a larger lattice"]
+    if x != guess:
+        problems.append(f"not all sizes reach the fitted coupling; sample near {along} = {x:.6g}")
     if solution.mean[1] < 10 * math.sqrt(solution.covariance[1, 1]):
         problems.append("nu is known to less than a tenth, so its error is not Gaussian; add sizes or draws")
     if len(used[0].shape) > 3:

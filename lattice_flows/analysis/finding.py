@@ -1,19 +1,44 @@
 """The result of a fit, or of a study that rests on several runs."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+from lattice_flows.analysis.curves import Curve
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict
 from lattice_flows.analysis.table import unknown_observable
+from lattice_flows.records import entry_names
 
 _LEAST_CHANCE = 1e-3
 
 
+class ByObservable(Mapping[str, Estimate]):
+    """A base for results that read as a mapping of their estimates."""
+
+    @property
+    @abstractmethod
+    def _estimates(self) -> Mapping[str, Estimate]: ...
+
+    def __getitem__(self, name: str) -> Any:
+        """Return an `Estimate`, or for an observable that is an array, a `Curve` of its entries."""
+        if name in self._estimates:
+            return self._estimates[name]
+        if (entries := entry_names(name, self)) is None:
+            raise unknown_observable(name, self)
+        return Curve.of([self._estimates[entry] for entry in entries.flat], entries.shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._estimates)
+
+    def __len__(self) -> int:
+        return len(self._estimates)
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Finding(Mapping[str, Estimate]):
+class Finding(ByObservable):
     """Estimates by name, with a verdict. `about` says what they are of, and `runs` names the folders behind them."""
 
     about: list[str]
@@ -21,19 +46,13 @@ class Finding(Mapping[str, Estimate]):
     problems: list[str]
     runs: list[str]
 
-    def __getitem__(self, name: str) -> Estimate:
-        if name not in self.estimates:
-            raise unknown_observable(name, self)
-        return self.estimates[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.estimates)
-
-    def __len__(self) -> int:
-        return len(self.estimates)
+    @property
+    def _estimates(self) -> Mapping[str, Estimate]:
+        return self.estimates
 
     @property
     def trusted(self) -> bool:
+        """Whether there are no `problems`."""
         return not self.problems
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,7 +84,7 @@ class Fit(Finding):
     @staticmethod
     def misfit(chance: float, advice: str) -> list[str]:
         """Return the problem that a fit has if it does not describe its data."""
-        return [] if chance >= _LEAST_CHANCE else [f"the fit is poor (p = {chance:.1g}): {advice}"]
+        return [f"the fit is poor (p = {chance:.1g}): {advice}"] if chance < _LEAST_CHANCE else []
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | strict({name: getattr(self, name) for name in ("chi2", "freedom", "chance")})

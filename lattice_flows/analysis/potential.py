@@ -111,7 +111,8 @@ class WindowSums(NamedTuple):
 
 
 def combined(windows: Sequence[WindowSums], terrain: Terrain, *, even: bool, about: str) -> Potential:
-    """Return the potential from windows in the order of their centres."""
+    """Return the potential from windows in any order."""
+    windows = sorted(windows, key=lambda window: window.mean)
     size = terrain.least_width / _CELLS
     first = min(window.cells[0] for window in windows)
     cells = first + size * np.arange(round((max(window.cells[-1] for window in windows) - first) / size) + 1)

@@ -1,7 +1,7 @@
 """The result of an analysis, and how it shows itself."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.correlators import Correlators
-from lattice_flows.analysis.curves import Curve
 from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.display import Rows, html_table, text_table
 from lattice_flows.analysis.estimate import Estimate, strict, with_error
+from lattice_flows.analysis.finding import ByObservable
 from lattice_flows.analysis.profiles import Profiles
-from lattice_flows.analysis.table import unknown_observable
-from lattice_flows.records import entry_names
 from lattice_flows.theory.lattice import shape_text
 
 _SHOWN = {  # diagnostics, with their labels and formats
@@ -37,7 +35,7 @@ _TUNNELLING = (
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Analysis(Mapping[str, Estimate]):
+class Analysis(ByObservable):
     """Observables with errors, diagnostics and a verdict. It is a mapping of its `observables`.
 
     `importance` holds the same observables from the weighted proposals instead of the chains. The lags of
@@ -54,26 +52,18 @@ class Analysis(Mapping[str, Estimate]):
     correlators: Correlators
     profiles: Profiles
 
-    def __getitem__(self, name: str) -> Any:
-        """Return an `Estimate`, or for an observable that is an array, a `Curve` of its entries."""
-        if name in self.observables:
-            return self.observables[name]
-        if (entries := entry_names(name, self.observables)) is None:
-            raise unknown_observable(name, self)
-        return Curve.of([self.observables[entry] for entry in entries.flat], entries.shape)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.observables)
-
-    def __len__(self) -> int:
-        return len(self.observables)
+    @property
+    def _estimates(self) -> Mapping[str, Estimate]:
+        return self.observables
 
     @property
     def trusted(self) -> bool:
+        """Whether there are no `problems`."""
         return self.diagnostics.trusted
 
     @property
     def problems(self) -> list[str]:
+        """Every reason to distrust the estimates, with what to do about it."""
         return self.diagnostics.problems
 
     def to_dict(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def before_and_after(ensemble: Ensemble) -> tuple[Columns, Columns] | None:
     theory = ensemble.theory
     if not isinstance(theory, Phi4) or FIELDS not in ensemble.shapes:
         return None
-    terms, space, size = theory.terms, theory.space, math.prod(theory.field_shape)
+    terms, space, size = theory.terms, theory.space, theory.size
     wanted = max(_SITES // size, _MIN_FIELDS)
     stored = ensemble.fields(np.s_[:wanted, : math.ceil(wanted / ensemble.chains)]).astype(float)
     stored = stored[ensemble.are_kept(stored).all(1)]

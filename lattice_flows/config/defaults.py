@@ -88,7 +88,7 @@ def resolve(theory: Theory, settings: Settings, parent: Parent | None) -> Settin
     is_delicate = parent is not None or is_checkerboard or _dimensions(theory) == 4
     rate = _LEARNING_RATE / 2 if is_delicate else _LEARNING_RATE
     train = train.filled({"learning_rate": rate, "zero_mode_steps": _ZERO_MODE_STEPS if may_collapse else 0})
-    thin = 2 ** max(math.ceil(math.log2(4 * math.prod(theory.field_shape) / _FIELD_BYTES_PER_DRAW)), 0)
+    thin = 2 ** max(math.ceil(math.log2(4 * theory.size / _FIELD_BYTES_PER_DRAW)), 0)
     return settings.replace(flow=flow, train=train, sample=settings.sample.filled({"thin": thin}))
 
 
@@ -173,7 +173,7 @@ def _barrier(theory: Theory) -> float:
 
 
 def is_too_large_for_a_flow(theory: Theory) -> bool:
-    return math.prod(theory.field_shape) >= _HOPELESS_VOLUME[_dimensions(theory)]
+    return theory.size >= _HOPELESS_VOLUME[_dimensions(theory)]
 
 
 def _inherited(theory: Theory, settings: Settings, parent: Parent, even: bool) -> dict[str, Any]:

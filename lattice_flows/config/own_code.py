@@ -57,10 +57,14 @@ def _keywords(function: Function) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())[1:]
 
 
+def _named(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+    return [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
 def own_theory(function: Function, keys: Mapping[str, Any]) -> CustomAction:
     """Return the theory of a function, at the couplings of a [theory], whose keys are in lower case."""
     parameters = _keywords(function)
-    named = {p.name.lower(): p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    named = {p.name.lower(): p for p in _named(parameters)}
     name = str(keys.get("name") or getattr(function, "__name__", "action"))
     if alike := [p.name for p in parameters if named.get(p.name.lower(), p) is not p]:
         raise ValueError(f"{name} has two couplings that are {alike[0]} but for letter case, which keys do not have")
@@ -81,7 +85,7 @@ def own_theory(function: Function, keys: Mapping[str, Any]) -> CustomAction:
 def with_couplings(name: str, function: Function, values: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Return an observable as a function of the field alone."""
     try:
-        parameters = [p for p in _keywords(function) if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        parameters = _named(_keywords(function))
     except ValueError:  # a compiled function may have no signature
         return function
     by_name = {key.lower(): value for key, value in values.items()}

@@ -7,7 +7,6 @@ Between the phases of a first-order transition, no move but the flow's may be ab
 that differ, the chains are offered its proposals once they have settled. They stay in a well that the flow misses.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,7 +65,7 @@ def run_audit(
     pause: Pause,
 ) -> Audit:
     """Audit a flow, or with None only the theory, going on from what was `saved`."""
-    size, key = AuditSize.of(math.prod(theory.field_shape)), stream(seed, "audit")
+    size, key = AuditSize.of(theory.size), stream(seed, "audit")
     lengths = {"chains": size.chains, "thermalization": size.thermalization, "batch": 1, "thin": 1}
     algorithm = HMC if flow is None or landscape.barriers.wells is None else MIXED
     sampler = Sampler(theory, algorithm, instruments, flow=flow, landscape=landscape, key=key, **lengths)
@@ -103,9 +102,7 @@ def run_audit(
 
 def check_consistency(theory: Theory, flow: Any, instruments: Instruments) -> None:
     """Raise unless `sample` and `log_prob` give the same density on the devices in use."""
-    blank = np.zeros(
-        (AuditSize.of(math.prod(theory.field_shape)).chains, *theory.field_shape), np.float32
-    )  # as the audit compiled it
+    blank = np.zeros((AuditSize.of(theory.size).chains, *theory.field_shape), np.float32)  # as the audit compiled it
     mismatch = on_chains(_weigh, _problem(theory, flow, instruments), stream(0, "audit"), 0, blank).mismatch
     typical = np.median(np.where(np.isnan(mismatch), np.inf, abs(mismatch)))
     if typical > _MAX_MISMATCH:

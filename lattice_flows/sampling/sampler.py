@@ -67,7 +67,7 @@ class Sampler:
 
         def program(draws: int) -> Program:
             most = _OTHER_DRAWS_IN_A_CALL if algorithm.uses_reference_moves else _FLOW_DRAWS_IN_A_CALL
-            sweeps = max(min(SITES_IN_A_CALL // (share * math.prod(theory.field_shape)), most) // draws, 1)
+            sweeps = max(min(SITES_IN_A_CALL // (share * theory.size), most) // draws, 1)
             return Program(algorithm, all_devices(), chains, draws, sweeps, thin and math.gcd(thin, draws))
 
         def lower(draws: int) -> jax.stages.Lowered:

@@ -69,6 +69,11 @@ class Theory(ABC):
         return self.space.field_shape
 
     @property
+    def size(self) -> int:
+        """The numbers in one field."""
+        return math.prod(self.field_shape)
+
+    @property
     def terms(self) -> Terms | None:
         """The action as local terms, if it is known in that form."""
         return None

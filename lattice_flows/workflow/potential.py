@@ -44,7 +44,6 @@ def find_potential(
 
         windows = Windows(theory, settings, terrain, folder, job)
         sums = [WindowSums.of(w.umbrella, windows.draws(w), terrain) for w in _outwards(windows, theory, terrain)]
-        sums.sort(key=lambda window: window.mean)
         about = f"{shape_text(theory.shape)}, {theory.formula}; {len(sums)} windows"
         found = combined(sums, terrain, even=theory.symmetry.even, about=about)
         _write_table(folder / TABLE, found.to_csv())

@@ -1,6 +1,5 @@
 """Refusing at once a job that cannot fit the memory or the free disk."""
 
-import math
 import shutil
 from pathlib import Path
 
@@ -25,7 +24,7 @@ _PLANNING_BYTES = 16  # for each site and each of its neighbours, while a flow's
 def check_resources(theory: Theory, settings: Settings, folder: Path, *, new_draws: int) -> None:
     sample, new_draws = settings.sample, max(new_draws, 0)
     chains = sample.chains or CHAINS
-    size, is_wider = math.prod(theory.field_shape), theory.terms is None or bool(theory.labels)
+    size, is_wider = theory.size, theory.terms is None or bool(theory.labels)
     state = (_STATE_BYTES + is_wider * _SNAPSHOT_BYTES) * chains * size
     draw = _SERIES_BYTES_PER_DRAW + (4 * size / (sample.thin or 1) if sample.fields else 0)
 

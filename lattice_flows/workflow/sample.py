@@ -161,7 +161,7 @@ class Sampling:
         """Fill the keys that depend on the algorithm and on the devices."""
         chosen = {
             "chains": default_chains(sample.draws, busy_chains()),
-            "batch": sampling_batch(math.prod(self._theory.field_shape)),
+            "batch": sampling_batch(self._theory.size),
             "thermalization": algorithm.thermalization(self._model.ess if self._model else 0.0),
         }
         return sample.replace(algorithm=algorithm.name).filled(chosen)

@@ -54,7 +54,7 @@ def train_model(
     """
     saved = files.load(checkpoint, CheckpointAttributes) if checkpoint and checkpoint.exists() else None
     clock = Clock(job, saved.attrs.training_seconds if saved else 0.0)
-    settings = settings.replace(train=settings.train.filled({"batch": training_batch(math.prod(theory.field_shape))}))
+    settings = settings.replace(train=settings.train.filled({"batch": training_batch(theory.size)}))
     as_it_is = parent if settings.train.steps == 0 else None
     if as_it_is and as_it_is.theory == theory and as_it_is.audit.is_of(theory.signature()):
         return replace(as_it_is, settings=settings, training_seconds=clock.seconds, asked_batch=0)
@@ -156,7 +156,7 @@ def _trainer(theory: Theory, flow: nnx.Module, settings: Settings, ensemble: Ens
     assert train.batch and train.learning_rate
     weights = sum(variable.size for variable in trained_variables(flow).values())
     optimizer_cost = 2 * weights  # in sites drawn
-    cost = min(train.batch, CPU_TRAINING_BATCH) * math.prod(theory.field_shape) + optimizer_cost
+    cost = min(train.batch, CPU_TRAINING_BATCH) * theory.size + optimizer_cost
     return Trainer(
         flow,
         _loss(theory, ensemble),
@@ -173,7 +173,7 @@ def _loss(theory: Theory, source: Ensemble | None) -> Loss:
     if source is None:
         return reverse_kl(theory.action_pytree())
     kept = source.kept_shape[1]
-    stride = math.ceil(4 * source.chains * kept * math.prod(theory.field_shape) / _MAX_SAMPLE_BYTES)
+    stride = math.ceil(4 * source.chains * kept * theory.size / _MAX_SAMPLE_BYTES)
     phi = source.fields(np.s_[:, ::stride])
     phi = phi[source.are_kept(phi)]
     symmetry, space = theory.symmetry, theory.space

@@ -34,7 +34,7 @@ def synthetic_windows(seed, missed=0.0):
         q = stats.norm(mean, 0.1)
         given, proposed = (-well(m) - umbrella.bias(m) - q.logpdf(m) for m in (chains, q.rvs((64, draws, 2), rng)))
         windows.append(WindowSums.of(umbrella, WindowDraws(chains, given, proposed), TERRAIN))
-    return combined(windows, TERRAIN, even=True, about="")
+    return combined([windows[k] for k in rng.permutation(len(windows))], TERRAIN, even=True, about="")
 
 
 def test_the_windows_give_a_known_potential_with_calibrated_errors():
