@@ -51,11 +51,16 @@ class Blocks(NamedTuple):
         draws = np.minimum(np.arange(first, first + count), self.lengths[:, None] - 1)
         return starts_of(-(-self.lengths // self.size))[:, None] + draws // self.size
 
-    def fluctuations(self, deviations: Float[np.ndarray, "chain point"], spacing: int) -> BySource:
-        """Add up a series whose points lie `spacing` draws apart."""
-        edges = np.minimum(-(-self._firsts // spacing), deviations.shape[1])
-        sums = np.add.reduceat(deviations, np.minimum(edges, deviations.shape[1] - 1), axis=1)
-        sums *= np.diff(edges, append=deviations.shape[1]) > 0  # a block may have no point
+    def fluctuations(self, deviations: Float[np.ndarray, "chain point"], spacing: int | np.ndarray) -> BySource:
+        """Add up a series whose points lie `spacing` draws apart, which may be given for each chain."""
+        sums, points = np.zeros((len(deviations), len(self._firsts))), deviations.shape[1]
+        for one in np.unique(spacing):
+            chains, edges = (
+                slice(None) if np.ndim(spacing) == 0 else spacing == one,
+                np.minimum(-(-self._firsts // one), points),
+            )
+            has_points = np.diff(edges, append=points) > 0
+            sums[chains] = has_points * np.add.reduceat(deviations[chains], np.minimum(edges, points - 1), axis=1)
         return {self.source: Fluctuations(self.starts, sums[self._firsts < self.lengths[:, None]])}
 
 

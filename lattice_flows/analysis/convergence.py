@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
+_LATE, _SPIKE_SIGMAS = 12, 7  # in τ_int; and for the largest of many thousand lags
 _MAX_RANKED = 2**17  # sorting is slow, so longer chains are thinned to about this many values in all
 
 
@@ -38,6 +39,23 @@ def r_hat(series: Float[np.ndarray, "chain draw"]) -> float:
         return math.sqrt((half - 1) / half + z.mean(1).var(ddof=1) / within) if within > 1e-20 else math.inf
 
     return max(ranked(split), ranked(abs(split - np.median(split))))
+
+
+def late_memory(series: Float[np.ndarray, "chain draw"], tau: float) -> int:
+    """Return a lag far beyond `tau` at which draws clearly resemble each other, or 0 if there is none.
+
+    Chains that were written in turn into one series show so, at the lag of their number.
+    """
+    series = series[:, : int(np.isfinite(series).sum(1).min())]
+    delta = np.clip((series - series.mean()) / series.std(), -3, 3)  # or two outliers could make one
+    delta, length = delta - delta.mean(), series.shape[1]
+    products = np.fft.irfft((abs(np.fft.rfft(delta, 2 * length)) ** 2).sum(0))[: length // 4]
+    first = math.ceil(_LATE * tau)
+    if first >= len(products):
+        return 0
+    rho = products / products[0]
+    noise = math.sqrt((2 * (rho[:first] ** 2).sum() - 1) / series.size)  # by Bartlett's formula
+    return first + int(rho[first:].argmax()) if rho[first:].max() > _SPIKE_SIGMAS * noise else 0
 
 
 def early_drift(series: Float[np.ndarray, "chain draw"], tau: float) -> float:

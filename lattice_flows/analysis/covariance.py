@@ -85,7 +85,7 @@ def covariance(estimates: Estimates) -> np.ndarray:
     """Return the covariance matrix of estimates and curves, given alone or in lists and mappings.
 
     It has a row for each number, in the order given, and NaN for one that is unknown. The squares of the errors stand
-    on its diagonal. Estimates from different ensembles are independent.
+    on its diagonal. Estimates from ensembles with different seeds are independent.
     """
     return Factors.of(estimates).covariance
 

@@ -27,7 +27,6 @@ from lattice_flows.analysis.covariance import covariance
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.features import crossing
 from lattice_flows.analysis.finding import Fit
-from lattice_flows.analysis.histograms import BLOCKS
 from lattice_flows.analysis.multihistogram import Reweighted
 from lattice_flows.analysis.quantities import Quantity, formula_of, title_of
 from lattice_flows.theory.lattice import shape_text
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LEAST_LATTICES, _TESTING_LATTICES = 3, 4  # for a fit, and for one that is trusted
+_LEAST_BLOCKS = 24  # for the covariance of five laws
 _OMEGAS = np.linspace(0.6, 2.2, 17)  # 3D has about 0.8, and 2D up to 2
 _GAPS = (0.5, 1.0, 1.5)  # δ
 _TERMS = 3  # of the corrections; with two, a third in the data makes the errors too small
@@ -86,9 +86,9 @@ class _Laws(NamedTuple):
         curvatures = np.array([stretch.values(f, x, 2)[0] for f in formulas])
         factors = np.r_[np.ones(len(ratios)), 1 / slopes, 1]
         matrix = covariance([*of_ratios, *of_slopes, of_chi]) * np.outer(factors, factors)
-        if not np.isfinite(matrix).all():
-            raise ValueError(f"{shape_text(lattice.shape)} has no estimate of {' or '.join(ratios)}; make more draws")
-        matrix *= (BLOCKS - 1) / (BLOCKS - len(values) - 2)  # or its inverse would be too large (Hartlap et al., 2007)
+        if not np.isfinite(matrix).all() or stretch.blocks < _LEAST_BLOCKS:
+            raise ValueError(f"an ensemble of {shape_text(lattice.shape)} is too short for the fit; make more draws")
+        matrix *= (stretch.blocks - 1) / (stretch.blocks - len(values) - 2)  # for an unbiased inverse (Hartlap, 2007)
         changes = np.r_[slopes, curvatures / slopes, stretch.values(log_chi, x, 1)]
         return cls(max(lattice.shape), values, changes, np.linalg.inv(np.linalg.cholesky(matrix)))
 
@@ -180,6 +180,8 @@ def fit_critical_point(lattices: Sequence[Reweighted], about: str, omega: float 
         problems.append(f"not all sizes reach the fitted coupling; sample near {along} = {x:.6g}")
     if solution.mean[1] < 10 * math.sqrt(solution.covariance[1, 1]):
         problems.append("nu is known to less than a tenth, so its error is not Gaussian; add sizes or draws")
+    if len(used[0].shape) < 3 and used[0].parts[0].theory.space.is_vector:
+        problems.append("several components have no such critical point below three dimensions")
     if len(used[0].shape) > 3:
         problems.append("in four dimensions the corrections are logarithms, which this fit does not allow for")
     return CriticalPoint(
@@ -199,7 +201,7 @@ def _check(lattices: Sequence[Reweighted], omega: float | None) -> None:
         raise ValueError(f"a fit needs trusted ensembles of {_LEAST_LATTICES} sizes, and is better with five")
     if len({tuple(np.divide(lattice.shape, max(lattice.shape))) for lattice in lattices}) > 1:
         raise ValueError("the lattices of a fit must have the same proportions")
-    if not all(part.definitions.symmetry.even for lattice in lattices for part in lattice.parts):
+    if not all(part.attrs.symmetric for lattice in lattices for part in lattice.parts):
         raise ValueError(
             "the fit is for the transition that breaks the symmetry of the sign, so the action must be even"
         )

@@ -52,7 +52,7 @@ def measure(
             for fields, sector in _likenesses(ensemble)
         ]
     size = bin_size(kept, len(names))
-    table = Table(map(columns, slabs(kept, size)), size, rare, blocks_of(ensemble), ensemble.attrs.thin)
+    table = Table(map(columns, slabs(kept, size)), size, rare, blocks_of(ensemble), ensemble.thinning)
     if combine:
         return table.estimates(lambda means: combine(*means.values()))
     return Curve.of(list(map(table.estimate, names)), shape) if len(names) > 1 else table.estimate("0")

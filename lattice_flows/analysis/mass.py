@@ -100,6 +100,8 @@ def fit_mass(
         raise ValueError(
             f"{ensemble.name} has no part {part!r} of its correlators; it has {list(found.parts) or 'none'}"
         )
+    if part and ensemble.attrs.symmetric:
+        raise ValueError("without a field h, each part follows the configuration's own M, and is no particle's; give h")
     found = found.parts[part] if part else found
     if found.reason:
         raise ValueError(f"there are no correlators: {found.reason}")
@@ -107,6 +109,12 @@ def fit_mass(
     models = [_Model(side, sign, terms) for terms in ((1, 2) if found.tunnelling else (0,))]
     trials = _trials(found.zero_momentum, models, t_min, t_max)
     about = [ensemble.attrs.action, f"Correlated fit of the {part or 'zero-momentum'} correlator"]
+    if found.tunnelling:
+        about.append(
+            "The phase is broken, so this is the particle's mass, and a constant stands for the tunnelling state."
+        )
+    else:
+        about.append("This is the lightest state. Towards the broken phase, that becomes the one that tunnels.")
     if [axis for axis in space.twisted_axes if axis != space.time_axes[0]]:
         about.append("Space is antiperiodic, so this is the energy at the lowest momentum that it allows.")
     return _averaged(found.zero_momentum, trials, about, ensemble.attrs.problems, ensemble.name)

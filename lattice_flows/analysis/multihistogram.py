@@ -27,11 +27,12 @@ from lattice_flows.analysis.observables import WithDerived
 from lattice_flows.analysis.quantities import Quantity, formula_of
 from lattice_flows.analysis.source import Source, opened
 from lattice_flows.analysis.table import Formula
+from lattice_flows.records import whole_name
+from lattice_flows.storage.attributes import are_alike
 from lattice_flows.theory.lattice import shape_text
 
 _LEAST_OVERLAP, _LEAST_SHARED = 0.15, 300  # of two neighbours: the share of their draws, and their effective samples
-_REACH = 0.5  # beyond the outermost ensembles, in 1/σ of D; the weights' ESS is 78% there
-_STEP = 0.02  # for derivatives, in the same unit
+_STEP = 0.02  # for derivatives, in 1/σ of D
 _NEWTON_STEPS, _SOLVED = 50, 1e-10
 
 
@@ -43,15 +44,17 @@ class Stretch:
 
     def __init__(self, parts: Sequence[Histogram], along: str) -> None:
         self._parts, self._along, self._middle = parts, along, parts[len(parts) // 2].coupling
-        self._definitions = next(
-            (p.definitions for p in parts if not p.definitions.symmetry.even), parts[0].definitions
-        )
-        self._names = [name for name in parts[0].sums if all(name in part.sums for part in parts)]
+        self._definitions = parts[0].definitions
+        self._names = [name for name in parts[0].sums if all(_has_alike(part, parts[0], name) for part in parts)]
+        self.blocks = min(BLOCKS, *(len(part.blocks.starts) for part in parts))
+        """How many of the jackknife's blocks have draws of every ensemble."""
         self._centres = np.concatenate([part.centres for part in parts]) - parts[0].mean
         self._sums = np.concatenate([np.stack([part.sums[n] for n in self._names], -1) for part in parts], 1)
         self._totals, self._log_density = self._sums.sum(0), self._solved()
-        self._source = "reweighted_" + hashlib.sha256(repr([part.name for part in parts]).encode()).hexdigest()[:8]
-        self.low, self.high = (p.coupling + side * _REACH / p.spread for side, p in ((-1, parts[0]), (1, parts[-1])))
+        self._source = (
+            "reweighted_" + hashlib.sha256(repr([(p.theory, p.blocks.source) for p in parts]).encode()).hexdigest()[:8]
+        )
+        self.low, self.high = parts[0].reach(-1), parts[-1].reach(1)
         self.step = _STEP / max(part.spread for part in parts)
 
     def _solved(self) -> np.ndarray:
@@ -95,10 +98,10 @@ class Stretch:
     def estimate(self, formula: Formula, x: float, derivative: int = 0) -> Estimate:
         """Return the same with its error."""
         mean, *others = self.values(formula, x, derivative, BLOCKS + 1)
-        changes = mean - np.array(others)
+        changes = (mean - np.array(others)) * (self.blocks - 1) / self.blocks
         if not np.isfinite(changes).all():
             return Estimate.unknown("its formula has no finite value at the measured means")
-        error = math.sqrt(changes @ changes * (BLOCKS - 1) / BLOCKS) * self._widening(formula, x)
+        error = math.sqrt(changes @ changes * self.blocks / max(self.blocks - 1, 1)) * self._widening(formula, x)
         return Estimate(mean, error, fluctuations={self._source: Fluctuations(np.arange(BLOCKS), changes)})
 
     def _widening(self, formula: Formula, x: float) -> float:
@@ -125,6 +128,12 @@ class Stretch:
         return max(float(least / scatter), 1.0) if scatter > 0 else 1.0
 
 
+def _has_alike(part: Histogram, other: Histogram, name: str) -> bool:
+    """Whether both have a column of this name. That of a user's function must be of the same function."""
+    ours, theirs = ((one.attrs.signatures or {}).get(whole_name(name), []) for one in (part, other))
+    return name in part.sums and are_alike(ours, theirs)
+
+
 def _replicas(of_blocks: np.ndarray) -> np.ndarray:
     total = of_blocks.sum(0)
     return np.concatenate([total[None], total - of_blocks])
@@ -146,7 +155,7 @@ class Reweighted:
                 groups.append([])
             groups[-1].append(other)
         self.stretches = [Stretch(group, along) for group in groups]
-        self.shape = self.parts[0].definitions.theory.shape
+        self.shape = self.parts[0].theory.shape
 
     @property
     def ranges(self) -> list[tuple[float, float]]:
@@ -180,11 +189,14 @@ def reweight_together(ensembles: Iterable[Source], along: str) -> Reweighted:
     parts = [Histogram.of(opened(source), along) for source in ensembles]
     if not parts:
         raise ValueError("give at least one ensemble")
-    first = parts[0].definitions.theory
-    for theory in (part.definitions.theory for part in parts):
-        moved = theory.with_values({along: parts[0].coupling})
-        if (moved.shape, moved.formula) != (first.shape, first.formula):
-            raise ValueError(f"the ensembles must differ only in {along}, but are of {first!r} and of {theory!r}")
-    if len({part.name.rpartition("_")[0] for part in parts}) < len(parts):
-        raise ValueError("two of the ensembles have the same theory and seed, and so the same draws; give each once")
+    for one, other in itertools.combinations(parts, 2):
+        moved = other.theory.with_values({along: one.coupling})
+        if (moved.shape, moved.formula) != (one.theory.shape, one.theory.formula):
+            raise ValueError(
+                f"the ensembles must differ only in {along}, but are of {one.theory!r} and {other.theory!r}"
+            )
+        # The jackknife leaves out a block of all ensembles together, so it sees what like runs with one seed share.
+        are_in_step = (one.blocks.source, one.blocks.size) == (other.blocks.source, other.blocks.size)
+        if set(one.attrs.seeds) & set(other.attrs.seeds) and (one.coupling == other.coupling or not are_in_step):
+            raise ValueError(f"two ensembles on {shape_text(moved.shape)} share a seed; give each run its own")
     return Reweighted(parts, along)

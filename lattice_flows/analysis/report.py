@@ -29,6 +29,7 @@ from lattice_flows.theory.lattice import shape_text
 
 _GENERATOR = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="lattice_flows">'
 _CREATOR = "lattice_flows report"
+_SPELT = str.maketrans({"+": " plus ", "-": " minus ", "*": " times ", "/": " over ", "^": " to "})  # in a file's name
 _STYLE = """
 body {font: 15px/1.45 system-ui, sans-serif; color: #1f2328; max-width: 75em; margin: 2em auto; padding: 0 1em}
 table {border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em}
@@ -84,7 +85,9 @@ def _figure(picture: _Picture, folder: str | Path | None) -> str:
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": _CREATOR}):  # journals refuse Type 3 fonts
         figure.savefig(drawing, format="svg", metadata={"Creator": None, "Date": None})
         if folder is not None:
-            path = Path(folder).expanduser() / f"{re.sub(r'\W+', '-', picture.name).strip('-')}.pdf"
+            path = (
+                Path(folder).expanduser() / f"{re.sub(r'[^\w.]+', '-', picture.name.translate(_SPELT)).strip('-')}.pdf"
+            )
             ax.set_title("")  # a paper's figure has a caption instead
             with atomic(path, overwrite=path.is_file() and _CREATOR.encode() in path.read_bytes()) as stream:
                 figure.savefig(stream, format="pdf", metadata={"Creator": _CREATOR, "CreationDate": None})

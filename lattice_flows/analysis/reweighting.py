@@ -18,6 +18,7 @@ from lattice_flows.analysis.source import Source, opened
 from lattice_flows.analysis.summary import analyze
 from lattice_flows.analysis.table import WEIGHT
 from lattice_flows.analysis.weights import ImportanceWeights
+from lattice_flows.records import whole_name
 from lattice_flows.storage.layout import OBSERVABLES
 from lattice_flows.theory.observables import Columns
 
@@ -58,7 +59,7 @@ def reweight(ensemble: Source, **couplings: Any) -> dict[str, Estimate]:
     outdated |= {"schwinger_dyson"} if change.theory.terms is None else set()
     taken, keys = (ensemble.attrs.reweighting or {}).get("taken", {}), {key.lower() for key in couplings}
     outdated |= {name for name in taken if keys & set(taken[name])}  # they were measured at the old couplings
-    found = {name: estimate for name, estimate in found.items() if name not in outdated}
+    found = {name: estimate for name, estimate in found.items() if whole_name(name) not in outdated}
     if change.of_odd_part:  # the parity of a user's own observables is unknown
         found = {name: estimate for name, estimate in found.items() if name in definitions.names}
         found |= {"magnetization": Estimate(0.0, 0.0)} if definitions.symmetry.even else {}

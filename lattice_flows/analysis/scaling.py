@@ -102,10 +102,16 @@ class Scan:
 
     def reweighted(self, along: str | None = None, **fixed: Any) -> dict[str, Reweighted]:
         """Return each lattice's ensembles joined, by its `shape`. Any other coupling that varies must be `fixed`."""
-        groups = [lattices for values, lattices in self._groups(along) if fixed.items() <= values.items()]
+        if unknown := fixed.keys() - {*self._coupling_columns, *self._labels}:
+            raise ValueError(f"the scan has no coupling {unknown.pop()}; it has {', '.join(self._coupling_columns)}")
+        groups = [
+            lattices for values, lattices in self._groups(along) if fixed.items() <= (self.rows[0] | values).items()
+        ]
         if len(groups) != 1:
             choices = "; ".join(_label((), values) for values, _ in self._groups(along))
-            raise ValueError(f"fix the scan's other keys, by one of: {choices}" if choices else "no point is trusted")
+            raise ValueError(
+                f"fix the scan's other keys, by one of: {choices}" if choices else "there is no such trusted point"
+            )
         return {lattice.shape: lattice.required() for lattice in groups[0]}
 
     def critical_point(self, along: str | None = None, *, omega: float | None = None, **fixed: Any) -> CriticalPoint:

@@ -34,14 +34,16 @@ def collapse(
 ) -> Axes:
     """Draw the quantity over L to the `exponent`, against the scaled distance from the `critical` coupling."""
     along, divided = symbol(lattices[0].along), f" $L^{{{-exponent:.4g}}}$" if exponent else ""
-    xlabel = f"({along} $-$ {along}$_{{\\mathrm{{c}}}}$) $L^{{1/\\nu}}$"
+    marked = along[:-1] + r"_\mathrm{c}$" if along.endswith("$") and "_" not in along else f"critical {along}"
+    xlabel = rf"({along} $-$ {marked}) $L^{{1/\nu}}$"
     ax = axes(ax, xlabel=xlabel, ylabel=symbol(title_of(quantity)) + divided)
     for number, lattice in enumerate(lattices):
         side, x = max(lattice.shape), np.array([part.coupling for part in lattice.parts])
         scales, (mean, error) = (side ** (1 / nu), side**-exponent), lattice.of_each(quantity)
-        label = shape_text(lattice.shape)
+        label = symbol(shape_text(lattice.shape))
         ax.errorbar((x - critical) * scales[0], mean * scales[1], error * scales[1], **style(number), label=label)
         _bands(ax, lattice, quantity, number, critical, scales)
+    ax.locator_params(axis="x", nbins=5)
     return legend(ax)
 
 

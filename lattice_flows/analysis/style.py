@@ -34,7 +34,7 @@ _LEGEND_LETTERS = 52  # that fit across the usual axes
 
 def symbol(text: str) -> str:
     """Return a name or a formula with our names as their symbols, in matplotlib's notation."""
-    plain = text.replace("$", r"\$").replace("**", "^")
+    plain = re.sub(r"(?<=\d)x(?=\d)", "×", text).replace("$", r"\$").replace("**", "^")
     return re.sub(r"[A-Za-z_]\w*", lambda word: f"${_SYMBOLS[word[0]]}$" if word[0] in _SYMBOLS else word[0], plain)
 
 

@@ -23,6 +23,7 @@ from lattice_flows.analysis.profiles import profiles_of
 from lattice_flows.analysis.reference import least_log_z_error, sectors
 from lattice_flows.analysis.result import Analysis
 from lattice_flows.analysis.source import Source
+from lattice_flows.analysis.sums import name_of
 from lattice_flows.analysis.table import WEIGHT, Result, Table
 from lattice_flows.analysis.verdict import Evidence, problems
 from lattice_flows.analysis.weights import LOG_Q_ROUNDING, MIN_EFFECTIVE_WEIGHTS, Flaw, ImportanceWeights, TargetSide
@@ -65,7 +66,7 @@ def analyze(ensemble: Source) -> Analysis:
     return Analysis(
         theory=ensemble.attrs.theory,
         action=ensemble.attrs.action,
-        observables={**evidence.estimates, **_free_energy(log_z, ensemble.volume, blocks.source)},
+        observables={**evidence.estimates, **_free_energy(log_z, ensemble.volume, name_of(ensemble))},
         importance=_importance(ensemble, flow, list(results), blocks),
         diagnostics=diagnostics,
         autocorrelation={name: result.rho for name, result in results.items() if result.rho.size},

@@ -20,19 +20,23 @@ _TRIED = 2**17  # draws from which τ_int is found for that
 
 
 def name_of(ensemble: Ensemble) -> str:
-    """Return a name that ensembles share only if they come from the same random numbers."""
+    """Return a name that ensembles share only if they begin with the same draws."""
     attrs = ensemble.attrs
     identity = json.dumps([attrs.theory, attrs.seeds, attrs.algorithm, attrs.model])
     return "phi4_" + hashlib.sha256(identity.encode()).hexdigest()[:8]
 
 
 def blocks_of(ensemble: Ensemble) -> Blocks:
-    """Return the blocks that all of an ensemble's estimates share."""
+    """Return the blocks that all of an ensemble's estimates share.
+
+    Runs of other theories with the same seed use the same random numbers, so they share the blocks' name too.
+    """
+    source = "draws_" + hashlib.sha256(repr((ensemble.attrs.seeds, ensemble.lengths.tolist())).encode()).hexdigest()[:8]
     first = np.s_[:, : max(_TRIED // ensemble.chains, 1024)]
     m, *others = (ensemble.read(f"{OBSERVABLES}/{name}", first) for name in ("magnetization", "phi2", "action_density"))
     times = [mean_of(series).tau_int for series in (m, abs(m), *others)]
     size = max(_TAUS_IN_A_BLOCK * np.nan_to_num(times).max(), ensemble.draws / _BLOCKS)
-    return Blocks(f"{name_of(ensemble)}_{ensemble.draws}", ensemble.lengths, power_of_two(size))
+    return Blocks(source, ensemble.lengths, power_of_two(size))
 
 
 class StoredSums:

@@ -59,7 +59,7 @@ class Table:
         size: int = 1,
         rare: Sequence[Sector] = (),
         blocks: Blocks | None = None,
-        thin: int = 1,
+        thin: int | np.ndarray = 1,
     ) -> None:
         self.size, self.blocks, self._rare, self._thin, counts = size, blocks, rare, thin, []
         points: list[np.ndarray] = []

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from lattice_flows.analysis.convergence import late_memory
 from lattice_flows.analysis.cross_checks import CrossChecks
 from lattice_flows.analysis.diagnostics import Diagnostics
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.reference import remembers_start
 from lattice_flows.analysis.weights import Flaw
 from lattice_flows.storage import Ensemble
-from lattice_flows.storage.layout import IDENTITIES
+from lattice_flows.storage.layout import IDENTITIES, OBSERVABLES
 from lattice_flows.theory.gaussian import MAX_WELLS
 
 _SIGMAS = 4.5  # a sound run fails such a test once in 150,000
@@ -18,6 +21,7 @@ _MIN_SAMPLES = 200  # samples; an error is then known to about a fifth of itself
 _MIN_LENGTH = 25  # of a chain, in τ_int; a shorter one cannot show the whole autocorrelation
 _ORDERED = 0.65  # a Binder cumulant this near 2/3 leaves room for kinks or flipped sites that were never seen
 _EVERY_START = 2 * (MAX_WELLS + 2)  # chains, of which two then start from each well, and from order and disorder
+_SEARCHED = 2**18  # draws of an import, for chains that were written in turn
 _LONGER = "raise sample.draws"
 _MIXED = "set sample.algorithm=mixed, or train longer"
 _IMPORT_MORE = "import longer chains"
@@ -118,6 +122,16 @@ def not_thermalized(e: Evidence) -> Problem | None:
     return None
 
 
+def interleaved(e: Evidence) -> Problem | None:
+    """The window of the Γ-method ends long before such a lag, so the errors would miss it."""
+    for name in ("magnetization", "phi2") if e.ensemble.is_imported else ():
+        series = e.ensemble.read(f"{OBSERVABLES}/{name}", np.s_[:, : max(_SEARCHED // e.ensemble.chains, 1)])
+        if lag := late_memory(series, np.fmax(e.estimates[name].tau_int, 0.5)):
+            advice = "if the array holds that many chains in turn, reshape it and give --layout draw,chain,lattice"
+            return f"draws that lie {lag} apart resemble each other more than those between them", advice
+    return None
+
+
 def peaks_out_of_balance(e: Evidence) -> Problem | None:
     share = e.diagnostics.positive_share
     if e.ensemble.definitions.symmetry.even and not _agrees(share, 0.5):
@@ -196,6 +210,7 @@ _OF_CHAINS: tuple[Check, ...] = (  # these need the slow observables' estimates
     short_chains,
     chains_disagree,
     not_thermalized,
+    interleaved,
     peaks_out_of_balance,
     identity_fails,
     further_identity_fails,

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from lattice_flows.records import ByName
 from lattice_flows.theory import Phi4, StoredAction, Symmetry, Theory
 from lattice_flows.theory.custom import OWN_KEYS
@@ -90,6 +92,11 @@ class EnsembleAttributes(Attributes):
     def problems(self) -> list[str]:
         """Those of the stored verdict."""
         return self.analysis["diagnostics"]["problems"] if self.analysis else []
+
+
+def are_alike(one: list[float | None], other: list[float | None]) -> bool:
+    """Whether two signatures are of one function, up to the rounding of a sum in float32."""
+    return len(one) == len(other) and np.allclose(np.array(one, float), np.array(other, float), 1e-6, 0, equal_nan=True)
 
 
 def theory_of(values: dict[str, Any], symmetry: Symmetry) -> Theory:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -82,14 +82,20 @@ class Ensemble(Reader[EnsembleAttributes]):
         self._require_fields()
         return self.shapes[FIELDS]
 
+    def _of_each_chain(self, of_source: Callable[[Mapping[str, Any]], Any]) -> np.ndarray:
+        sources = self.attrs.sources or [{"chains": self.chains, **self.attrs}]
+        return np.repeat(list(map(of_source, sources)), [source["chains"] for source in sources])
+
+    @property
+    def thinning(self) -> np.ndarray:
+        """The draws between the kept fields of each chain. They can differ in a merged file."""
+        return self._of_each_chain(lambda source: source["thin"])
+
     @property
     def kept_fields(self) -> int:
         """The number of fields that the file holds."""
-        parts = self.attrs.sources or [{"chains": self.chains, "thin": self.attrs.thin, "config": self.attrs.config}]
-        thin, keeps = [part["thin"] for part in parts], [part["config"]["sample"]["fields"] for part in parts]
-        chains = [part["chains"] for part in parts]
-        kept = -(-self.lengths // np.repeat(thin, chains)) * np.repeat(keeps, chains)
-        return int(kept.sum()) if FIELDS in self.shapes else 0
+        keeps = self._of_each_chain(lambda source: source["config"]["sample"]["fields"])
+        return int(-(-self.lengths // self.thinning) @ keeps) if FIELDS in self.shapes else 0
 
     def fields(self, index: object = ()) -> np.ndarray:
         """Return the kept fields as (chain, kept_draw, *lattice), or the part that `index` selects."""

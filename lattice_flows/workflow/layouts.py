@@ -105,4 +105,6 @@ class Fields(NamedTuple):
     @property
     def seed(self) -> int:
         """A number that two imports share if they are of the same run, so that they are never merged."""
-        return int.from_bytes(hashlib.sha256(self.read(0, _NAMING_DRAWS).tobytes()).digest()[:6])
+        with blamed(self.name), np.errstate(over="ignore"):
+            first = self.layout.read(self.array, slice(_NAMING_DRAWS)).astype(np.float32)
+        return int.from_bytes(hashlib.sha256(first.tobytes()).digest()[:6])

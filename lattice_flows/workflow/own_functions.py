@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.estimate import strict
+from lattice_flows.storage.attributes import are_alike
 from lattice_flows.theory import CustomAction, Theory
 
 Signatures = dict[str, list[float | None]]  # None where a value is not finite
 ACTION = "action"  # no observable can have this name
-_ROUNDING = 1e-6  # of a sum in float32
 
 
 def signatures(theory: Theory, observables: Mapping[str, Callable[[Any], Any]]) -> Signatures:
@@ -57,6 +57,6 @@ def changed(one: Signatures | None, other: Signatures | None) -> str | None:
     """Name a function that both have, and that gives other values in each."""
     one, other = one or {}, other or {}
     for name in sorted(one.keys() & other.keys()):
-        if not np.allclose(np.array(one[name], float), np.array(other[name], float), _ROUNDING, 0, equal_nan=True):
+        if not are_alike(one[name], other[name]):
             return "the action" if name == ACTION else f"the observable {name!r}"
     return None

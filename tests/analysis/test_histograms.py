@@ -64,11 +64,42 @@ def test_a_gap_stays_a_gap_and_other_theories_are_refused(files):
     assert np.isnan(joined.curve("chi", [0.7, 5, 30]).mean).tolist() == [False, True, False]
     for sources, along, message in [
         ([files[8, 0.6], files[24, 0.9]], "m2", "differ only in m2"),
-        ([files[8, 0.6], files[8, 0.6]], "m2", "same draws"),
+        ([files[8, 0.6], files[8, 0.6]], "m2", "share a seed"),
         ([files[8, 0.6]], "kappa", "no coupling kappa"),
     ]:
         with pytest.raises(ValueError, match=message):
             lf.reweight_together(sources, along)
+
+
+def test_one_ensemble_reaches_only_as_far_as_its_weights_allow():
+    """The slope in m2 is nearly the square of one Gaussian number, whose tail is long."""
+    light = free_ensemble((8,), 0.05)
+    (low, _), (least, _) = (lf.reweight_together([light], along).ranges[0] for along in ("m2", "lam"))
+    assert 0.0375 < low < 0.049 and least == 0
+    assert abs(truth.pull(lf.reweight_together([light], "m2").at("chi", low), 0.5 / low)) < 4
+    in_a_field = lf.reweight_together([light], "h")
+    assert abs(truth.pull(in_a_field.at("xi", in_a_field.ranges[0][1]), 0.05**-0.5)) < 4
+
+
+def test_own_observables_that_change_with_the_coupling_or_the_run_are_left_out():
+    own = {"terms": lambda phi, m2: m2 * phi[:2] ** 2, "moment": lambda phi: (phi**2).mean()}
+    one = free_ensemble((8,), 0.6, observables=own)
+    other = free_ensemble((8,), 0.9, observables=own | {"moment": lambda phi: (phi**4).mean()})
+    assert {"moment", "terms[0]"} & lf.reweight(one, m2=0.65).keys() == {"moment"}
+    for name in own:
+        with pytest.raises(ValueError, match="no observable"):
+            lf.reweight_together([one, other], "m2").at(name, 0.7)
+
+
+@pytest.mark.slow
+def test_two_peaks_in_the_slope_are_resolved():
+    theories = [lf.Phi4((8, 8), m2=-4.0, lam=1.0, h=h) for h in (0.0, 0.3)]
+    ensembles = [lf.sample(theory, draws=40_000, seed=seed, progress=False) for seed, theory in enumerate(theories)]
+    joined = lf.reweight_together(ensembles, "h")
+    assert len(joined.ranges) == 1
+    for theory, alone in zip(theories, map(lf.analyze, ensembles), strict=True):
+        for name in ("phi2", "chi_abs"):
+            assert abs(joined.at(name, theory.h).mean - alone[name].mean) < 3 * alone[name].error
 
 
 @pytest.mark.parametrize("text", ["__import__('os').getcwd()", "chi.real", "[chi]", "chi if L else 0", "chi +"])

@@ -51,6 +51,12 @@ def ordered_and_of_plain_hmc(file):
     file.attrs["plain_hmc_draws"] = 10
 
 
+def imported_in_turn(file):
+    edit("observables/phi2", lambda x: (x + np.roll(x, 20, 1)) / 2)(file)
+    del file.attrs["algorithm_crc32"]
+    file.attrs["algorithm"] = "imported"
+
+
 def reference_chains_stay_where_they_started(file):
     file["diagnostics/audit/observables/magnetization"][...] += (
         0.2 * (file["diagnostics/audit/start"][()] == 0)[:, None]
@@ -66,6 +72,7 @@ SPOILT = {
     "short_chains": (repeating(60), "short against tau_int"),
     "chains_disagree": (edit("observables/magnetization", abs, np.s_[:8]), "R-hat"),
     "not_thermalized": (edit("observables/phi2", lambda x: x + 0.05, np.s_[:, :4]), "raise sample.thermalization"),
+    "interleaved": (imported_in_turn, "lie 20 apart"),
     "peaks_out_of_balance": (edit("observables/magnetization", abs, np.s_[:, ::10]), "M > 0 in 55"),
     "identity_fails": (edit("observables/schwinger_dyson", lambda x: 1.03 * x), "schwinger_dyson = 1 fails"),
     "further_identity_fails": (lambda file: file.update({"diagnostics/identities/cubic": [[0.7, 0.1]]}), "by 7 sigma"),

@@ -55,7 +55,7 @@ def test_the_command_finds_the_lattice_and_the_file_merges_but_not_with_itself(o
     assert merged.correlators.zero_momentum.mean[0] == pytest.approx(direct, rel=1e-5)
     assert merged.correlators.position.mean[0, 0] == pytest.approx(merged["phi2"].mean, rel=1e-5)
     with pytest.raises(ValueError, match="one random stream"):
-        lf.merge([one_chain, one_chain], tmp_path / "twice.h5")
+        lf.merge([one_chain, imported(PHI[0], discard=100)], tmp_path / "twice.h5")
     with pytest.raises(ValueError, match="an imported ensemble"):
         lf.run(FREE, out=tmp_path)
 
@@ -74,6 +74,7 @@ def langevin(step):
         (PHI[0] * 2**0.5, "schwinger_dyson"),  # an action with ½
         (PHI[0].reshape(-1, 6, 4).swapaxes(1, 2), "link"),  # the order of Fortran
         (langevin(0.01), "link"),
+        (PHI[0].reshape(100, 100, *SHAPE).swapaxes(0, 1).reshape(-1, *SHAPE), "100 apart"),  # a batch of chains
         (PHI[0] * np.sign(PHI[0].sum((1, 2), keepdims=True)), "random sign"),
         (PHI[0] * np.where(np.arange(10_000) < 100, 0.01, 1)[:, None, None], "--discard"),
     ],
@@ -92,6 +93,17 @@ def test_our_own_fields_come_back_alike(model):
         assert (after[name].mean, after[name].error) == pytest.approx((before[name].mean, before[name].error), rel=1e-4)
     np.testing.assert_allclose(after.correlators.zero_momentum, before.correlators.zero_momentum, rtol=1e-4)
     np.testing.assert_allclose(after["row"].mean, (ours.fields() ** 2).mean((0, 1, 3), dtype=float), rtol=1e-5)
+
+
+def test_a_merged_file_with_unequal_thinning_keeps_its_correlations(model, tmp_path):
+    """It keeps 53% of its draws, so the two means of φ² have the correlation √0.53."""
+    thinned = lf.sample(model, draws=32_000, thin=16, seed=6, progress=False)
+    whole = imported(lf.sample(model, draws=32_000, thin=1, seed=5, progress=False).fields(), SMALL)
+    merged = lf.merge([thinned, whole], tmp_path / "merged.h5")
+    of_fields = lf.measure(tmp_path / "merged.h5", lambda phi: (phi**2).mean())
+    assert merged.diagnostics.kept_fields == 32_000 + 32 * 63
+    correlation = lf.covariance([merged["phi2"], of_fields])[0, 1] / merged["phi2"].error / of_fields.error
+    assert correlation == pytest.approx(0.73, abs=0.06)
 
 
 @pytest.mark.slow
