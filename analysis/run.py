@@ -11,11 +11,19 @@ import nbformat
 HERE = Path(__file__).resolve().parent
 
 
+def is_progress(output):
+    """Progress goes to stderr, or into a bar that rich draws."""
+    return output.get("name") == "stderr" or "white-space:pre" in output.get("data", {}).get("text/html", "")
+
+
 def execute(path, out, small):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         cell.source = cell.source.replace("SMALL = False", f"SMALL = {small}")
-    nbclient.execute(notebook, cwd=out)
+    nbclient.execute(notebook, cwd=out, record_timing=False)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if not is_progress(output)]
     nbformat.write(notebook, out / path.name)
     return out / path.name
 

@@ -47,6 +47,7 @@ def first_run(folder):
     axes = panels(3, 2.6)
     for plot, ax in zip((lf.plots.field, lf.plots.magnetization_histogram, lf.plots.correlator), axes, strict=True):
         plot(folder, ax)
+    axes[2].set_title("Correlator")
     save(axes, "first-run.png")
 
 

@@ -47,10 +47,8 @@ class ActionChange:
         volume = self.theory.volume
         log_weight = -volume * self.of_action(o)
         if self.of_odd_part:
-            old_odd, new_odd = (
-                volume * odd_density(o, self._old),
-                volume * odd_density({**o, **self._changed(o)}, self._new),
-            )
+            old_odd = volume * odd_density(o, self._old)
+            new_odd = volume * odd_density({**o, **self._changed(o)}, self._new)
             with np.errstate(invalid="ignore"):
                 log_weight += new_odd - old_odd + np.logaddexp(new_odd, -new_odd) - np.logaddexp(old_odd, -old_odd)
         return log_weight

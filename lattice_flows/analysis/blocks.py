@@ -55,10 +55,8 @@ class Blocks(NamedTuple):
         """Add up a series whose points lie `spacing` draws apart, which may be given for each chain."""
         sums, points = np.zeros((len(deviations), len(self._firsts))), deviations.shape[1]
         for one in np.unique(spacing):
-            chains, edges = (
-                slice(None) if np.ndim(spacing) == 0 else spacing == one,
-                np.minimum(-(-self._firsts // one), points),
-            )
+            chains = slice(None) if np.ndim(spacing) == 0 else spacing == one
+            edges = np.minimum(-(-self._firsts // one), points)
             has_points = np.diff(edges, append=points) > 0
             sums[chains] = has_points * np.add.reduceat(deviations[chains], np.minimum(edges, points - 1), axis=1)
         return {self.source: Fluctuations(self.starts, sums[self._firsts < self.lengths[:, None]])}

@@ -39,9 +39,11 @@ _LEAST_BLOCKS = 24  # for the covariance of five laws
 _OMEGAS = np.linspace(0.6, 2.2, 17)  # 3D has about 0.8, and 2D up to 2
 _GAPS = (0.5, 1.0, 1.5)  # δ
 _TERMS = 3  # of the corrections; with two, a third in the data makes the errors too small
-_CORRECTION = (
-    0.5  # the size expected of a, b and c on the smallest lattice of the fit; it keeps a fit of few sizes finite
-)
+_CORRECTION = 2.0
+"""The size expected of a, b and c on the smallest lattice of the fit, which keeps a fit of few sizes finite.
+
+Where a lattice is still near the free field, they are about this large and cancel each other.
+"""
 _GOOD_FIT = 0.02  # the least chance of χ² at which the smallest lattice stays in the fit
 _ROUNDS = 3  # of moving the guess to the fitted coupling
 _POWERS = {"chi": 1, "chi_abs": 1, "structure_factor": 1, "magnetization2": 1, "abs_magnetization": 0.5}
@@ -119,10 +121,8 @@ def _solved(data: Sequence[_Laws], omegas: np.ndarray) -> tuple[_Solution, float
 
     measured, wanted = np.vstack(list(map(rows, data))), 3 + laws
     expected = np.eye(measured.shape[1])[wanted:] / _CORRECTION
-    matrix, goal = (
-        np.vstack([measured, expected]),
-        np.r_[*(one.whiten @ one.values for one in data), np.zeros(len(expected))],
-    )
+    matrix = np.vstack([measured, expected])
+    goal = np.r_[*(one.whiten @ one.values for one in data), np.zeros(len(expected))]
     q, r = scipy.linalg.qr(matrix, mode="economic")
     inverse = scipy.linalg.solve_triangular(r, np.eye(len(r)))
     unknowns = inverse @ (q.T @ goal)

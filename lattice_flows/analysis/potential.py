@@ -132,10 +132,8 @@ def combined(windows: Sequence[WindowSums], terrain: Terrain, *, even: bool, abo
         in_bins = [np.logaddexp.reduce(log_p[low:high]) for low, high in itertools.pairwise(starts)]
         return total - np.array(in_bins) + np.log(np.diff(edges))
 
-    blocks, rounding = (
-        (counts, np.stack([window.bridge for window in windows], 1)),
-        LOG_Q_ROUNDING * terrain.free.spectrum.size,
-    )
+    blocks = (counts, np.stack([window.bridge for window in windows], 1))
+    rounding = LOG_Q_ROUNDING * terrain.free.spectrum.size
     curve, estimates = jackknife(potential, blocks), {}
     if even and len(terrain.peaks) < 3 and (lowest := _outer_peak(curve)):
         barrier = jackknife(lambda sums: _barrier(edges, potential(sums), lowest), blocks)

@@ -43,10 +43,8 @@ class ScanLattice:
         if f"{quantity}_error" in self._rows[0] or not self.reweighted:
             x, y, error = np.array([[row[self._along], *_of_row(row, quantity)] for row in self._rows]).T
         else:
-            x, (y, error) = (
-                np.array([part.coupling for part in self.reweighted.parts]),
-                self.reweighted.of_each(quantity),
-            )
+            x = np.array([part.coupling for part in self.reweighted.parts])
+            (y, error) = self.reweighted.of_each(quantity)
         return Points(self.shape, *(values[error > 0] for values in (x, y, error)))
 
     def continuous(self, quantity: Quantity) -> Reweighted | None:

@@ -52,9 +52,7 @@ def _bands(
 ) -> None:
     for low, high in lattice.ranges:
         couplings = np.linspace(low, high, _COUPLINGS)
-        x, (mean, error) = (
-            (couplings - origin) * scales[0],
-            scales[1] * np.array(lattice.curve(quantity, list(couplings))),
-        )
+        x = (couplings - origin) * scales[0]
+        (mean, error) = scales[1] * np.array(lattice.curve(quantity, list(couplings)))
         ax.fill_between(x, mean - error, mean + error, color=style(number)["color"], alpha=0.3, linewidth=0)
         ax.plot(x, mean, color=style(number)["color"], linewidth=0.8)

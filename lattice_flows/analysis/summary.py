@@ -31,7 +31,7 @@ from lattice_flows.sampling.algorithms import MIXED
 from lattice_flows.storage import Ensemble, load_ensemble
 from lattice_flows.storage.layout import ACCEPTED, HMC_ACCEPTED, LOG_WEIGHT, PROPOSALS, TARGET_LOG_WEIGHT
 
-_NO_FLOW = Flaw("only a flow gives importance weights")
+_NO_FLOW = Flaw("without a flow there are no importance weights")
 _TARGET_FIELDS = 2**18  # at most, whose weights are read; they are correlated, so the bridge takes more of them
 
 

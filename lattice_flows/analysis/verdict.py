@@ -230,9 +230,7 @@ _FOR_IMPORTS: dict[Check, str] = {
 
 def problems(evidence: Evidence) -> list[str]:
     """Return every reason to distrust the chains' estimates."""
-    skipped, other_advice = (
-        _OF_CHAINS if no_estimate(evidence) else (),
-        _FOR_IMPORTS if evidence.ensemble.is_imported else {},
-    )
+    skipped = _OF_CHAINS if no_estimate(evidence) else ()
+    other_advice = _FOR_IMPORTS if evidence.ensemble.is_imported else {}
     found = {check: problem for check in CHECKS if check not in skipped and (problem := check(evidence))}
     return ["; ".join(filter(None, (text, other_advice.get(check, advice)))) for check, (text, advice) in found.items()]

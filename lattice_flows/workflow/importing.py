@@ -19,7 +19,7 @@ from lattice_flows.storage.pieces import ENSEMBLE
 from lattice_flows.theory import Theory
 from lattice_flows.theory.lattice import Shape, checked_shape, shape_text
 from lattice_flows.workflow.job import Job
-from lattice_flows.workflow.layouts import Fields, Layout, layout_of, possible_layouts
+from lattice_flows.workflow.layouts import AxisOrder, ForeignFields, layout_of, possible_layouts
 
 
 def import_fields(
@@ -80,7 +80,7 @@ def import_into(
         layout = layout_of(tuple(array.shape), options.layout, lattice, components)
         theory = _theory(values["theory"], layout, options.own)
         name = str(source) if isinstance(source, str | Path) else "the array"
-        fields = Fields(name, array, layout, theory.field_shape, options.discard)
+        fields = ForeignFields(name, array, layout, theory.field_shape, options.discard)
         if options.discard < 0 or min(fields.size) < 1:
             raise ValueError(f"{name} has {layout.length('draw')} draws in a chain, and --discard is {options.discard}")
         own = {name: with_couplings(name, f, theory.values) for name, f in options.own.observables.items()}
@@ -105,7 +105,7 @@ def _stated_space(theory: Any) -> tuple[Shape | None, int]:
     return checked_shape(theory["shape"]) if "shape" in theory else None, components
 
 
-def _theory(keys: Any, layout: Layout, own: OwnCode) -> Theory:
+def _theory(keys: Any, layout: AxisOrder, own: OwnCode) -> Theory:
     if not isinstance(keys, Theory):
         keys = {"shape": list(layout.sides("lattice")), **keys}
     theory = parse({"theory": keys}, own.action)[0]

@@ -15,14 +15,14 @@ _MAX_DIMENSIONS = 4
 _NAMING_DRAWS = 8  # two runs may start from one field, but they differ by then
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     """`roles` has one of the four words for each axis of an array of this `shape`."""
 
     shape: Shape
     roles: tuple[str, ...]
 
     @classmethod
-    def named(cls, text: str, shape: Shape, components: int) -> Layout:
+    def named(cls, text: str, shape: Shape, components: int) -> AxisOrder:
         """In the text, "lattice" stands for all axes that have no other word. A component's axis follows it."""
         words = [word.strip().lower() for word in text.split(",")]
         if not {"draw", "lattice"} <= set(words) <= set(_WORDS) or len(set(words)) < len(words):
@@ -57,12 +57,12 @@ class Layout(NamedTuple):
         return part if "chain" in self.roles else part[None]
 
 
-def possible_layouts(shape: Shape, text: str | None, lattice: Shape | None, components: int) -> list[Layout]:
-    layouts = (Layout.named(words, shape, components) for words in ([text] if text else _USUAL))
+def possible_layouts(shape: Shape, text: str | None, lattice: Shape | None, components: int) -> list[AxisOrder]:
+    layouts = (AxisOrder.named(words, shape, components) for words in ([text] if text else _USUAL))
     return [layout for layout in layouts if layout.holds(lattice, components)]
 
 
-def layout_of(shape: Shape, text: str | None, lattice: Shape | None, components: int) -> Layout:
+def layout_of(shape: Shape, text: str | None, lattice: Shape | None, components: int) -> AxisOrder:
     """Return the layout that the text gives, or without one the only likely one. Otherwise say what settles it."""
     possible = possible_layouts(shape, text, lattice, components)
     likely = [layout for layout in possible if text or layout.is_likely(lattice)]
@@ -79,12 +79,12 @@ def layout_of(shape: Shape, text: str | None, lattice: Shape | None, components:
     raise ValueError(f"it is not clear which axis of the shape {shape} counts the draws; {fix}")
 
 
-class Fields(NamedTuple):
+class ForeignFields(NamedTuple):
     """Another program's fields, seen as (chain, draw, *field)."""
 
     name: str
     array: Any
-    layout: Layout
+    layout: AxisOrder
     field_shape: Shape
     discard: int
 

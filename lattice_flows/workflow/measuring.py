@@ -30,13 +30,13 @@ from lattice_flows.theory.landscape import explore
 from lattice_flows.theory.observables import Columns, Observables
 from lattice_flows.workflow.finish import write_ensemble
 from lattice_flows.workflow.job import Interrupted, Job
-from lattice_flows.workflow.layouts import Fields
+from lattice_flows.workflow.layouts import ForeignFields
 from lattice_flows.workflow.model import described
 
 _SITES_IN_A_SLAB = 2**19
 
 
-def write_imported(out: Path, fields: Fields, theory: Theory, own: OwnObservables, job: Job) -> Analysis:
+def write_imported(out: Path, fields: ForeignFields, theory: Theory, own: OwnObservables, job: Job) -> Analysis:
     """Measure the fields, audit the theory with reference chains, and write the ensemble with its analysis."""
     (chains, draws), seed, begun = fields.size, fields.seed, time.monotonic()
     settings = validated(Settings, {"seed": seed, "sample": {"draws": chains * draws, "thin": 1}})
@@ -67,7 +67,7 @@ def _stop_if_told(job: Job) -> None:
 class _Copy:
     """Writes the series and the sums. With few chains, the sums are of several stretches of each."""
 
-    def __init__(self, file: Any, fields: Fields, instruments: Instruments, job: Job) -> None:
+    def __init__(self, file: Any, fields: ForeignFields, instruments: Instruments, job: Job) -> None:
         self._file, self._fields, self._instruments, self._job = file, fields, instruments, job
         chains, self._draws = fields.size
         self._stretch = power_of_two(self._draws / max(MAX_BLOCKS // chains, 1))
@@ -118,10 +118,8 @@ class _Copy:
     def _measured(self, phi: jax.Array, counted: jax.Array) -> Any:
         """Return what is found on each draw, as (chain, draw), and each chain's sums over the counted ones."""
         batch, instruments = phi.reshape(-1, *phi.shape[2:]), self._instruments
-        measurement, tests = (
-            instruments.read(batch),
-            identities(instruments.action, instruments.space, batch.astype(float)),
-        )
+        measurement = instruments.read(batch)
+        tests = identities(instruments.action, instruments.space, batch.astype(float))
         found = (measurement, tests), (measurement.slice_power, *instruments.snapshot(batch))
         of_draws, terms = jax.tree.map(lambda array: array.reshape(*phi.shape[:2], *array.shape[1:]), found)
         return of_draws, jax.tree.map(lambda array: jax.numpy.tensordot(counted.astype(float), array, (0, 1)), terms)

@@ -146,10 +146,11 @@ def test_corrections_to_scaling_count_in_the_errors(omega):
 
 @pytest.mark.slow
 def test_a_small_scan_finds_the_ising_point(tmp_path):
-    keys = {"shape": [[8, 8], [12, 12], [16, 16], [24, 24]], "mu2": [-1.22, -1.28], "g": 1.0}
+    """The smallest lattices are still near the free field, and on their own suggest ν = 0.9."""
+    keys = {"shape": [[4, 4], [8, 8], [16, 16], [32, 32]], "mu2": [-1.24, -1.28], "g": 1.0}
     scan = lf.scan({"theory": keys}, "sample.algorithm=hmc", "sample.fields=false", out=tmp_path, progress=False)
     fit = lf.load_scan(tmp_path).critical_point()
     assert fit.to_dict() == scan.critical_point().to_dict() and fit.chance > 1e-3
     for name, value in {"mu2": -1.272468, "nu": 1, "gamma_over_nu": 1.75}.items():
-        assert abs(truth.pull(fit[name], value)) < 4 and fit[name].error < 0.15
+        assert abs(truth.pull(fit[name], value)) < 3 and fit[name].error < 0.15
     assert len(fit.plot("chi").containers) == len(fit.lattices)
