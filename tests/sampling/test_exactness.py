@@ -42,6 +42,15 @@ def test_the_other_algorithms_give_them_too(model, algorithm):
     assert ("no importance weights" in (result["log_z"].reason or "")) == (algorithm == "hmc")
 
 
+@pytest.mark.slow
+def test_the_repeated_cluster_updates_of_large_lattices_are_exact(monkeypatch):
+    asked = []
+    monkeypatch.setattr("lattice_flows.sampling.moves.reflections.cluster_sweeps", lambda v: asked.append(v) or 8)
+    result = analyzed(lf.Phi4((7,), m2=-3.0, lam=1.5))
+    assert result.trusted and set(asked) == {7}
+    assert_agrees(result, without(truth.ring(7, lambda x: -3 * x**2 + 1.5 * x**4), "log_z", "magnetization"), 0.01)
+
+
 @pytest.mark.parametrize(
     ("shape", "architecture"),
     [
