@@ -91,7 +91,8 @@ def fit_mass(
 ) -> MassFit:
     """Fit C(t) with its covariance, and return the mass of the lightest state, or in a broken phase of the particle.
 
-    By default, fits from all first slices `t_min` are averaged, and `t_max` is the lattice's middle. For a field of
+    By default, fits from all first slices `t_min` are averaged, and `t_max` is the lattice's middle, or as far as
+    the covariance can be inverted. For a field of
     several components, `part` can be "longitudinal" or "transverse".
     """
     ensemble = load_ensemble(ensemble)
@@ -113,7 +114,7 @@ def fit_mass(
         about.append(
             "The phase is broken, so this is the particle's mass, and a constant stands for the tunnelling state."
         )
-    else:
+    elif ensemble.attrs.symmetric and not space.is_vector:
         about.append("This is the lightest state. Towards the broken phase, that becomes the one that tunnels.")
     if [axis for axis in space.twisted_axes if axis != space.time_axes[0]]:
         about.append("Space is antiperiodic, so this is the energy at the lowest momentum that it allows.")

@@ -68,6 +68,8 @@ def legend(ax: Axes) -> Axes:
         columns = max(_LEGEND_LETTERS // (max(map(len, labels)) + 7), 1)
         box = ax.legend(loc="upper center", ncols=columns, frameon=False, fontsize="small", columnspacing=1)
         share = min(box.get_window_extent().height / ax.bbox.height + 0.04, 0.7)
-        ax.set_ylim(ax.get_ylim())  # this settles limits that were left to be found while drawing
-        ax.set_ylim(top=(ax.transAxes - ax.transData).transform((0, 1 / (1 - share)))[1])
+        # Room is claimed as if for a point. Fixed limits would not follow a change of the scale, or further data.
+        ax.autoscale_view()
+        ax.update_datalim([(ax.transAxes - ax.transData).transform((0.5, 0.95 / (1 - share)))], updatex=False)
+        ax.autoscale_view()
     return ax

@@ -125,6 +125,8 @@ def test_a_legend_hides_no_point(files):
     assert ax.get_legend().get_window_extent().y0 > highest
     assert len({container.lines[0].get_marker() for container in ax.containers}) == 2
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("$m^2$", r"$\xi$/$L$")
+    ax.set_yscale("log")
+    assert ax.get_ylim()[0] < min(line.get_ydata().min() for line in ax.lines) and ax.get_autoscaley_on()
 
 
 @pytest.mark.parametrize("omega", [0.8, 1.3, 2.0])
