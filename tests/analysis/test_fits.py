@@ -135,13 +135,19 @@ def test_the_errors_and_the_goodness_of_the_fit_are_calibrated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("m2", "lam", "h", "level"), [(-0.3, 0.0075, 0, 2), (0.1, 0.2, 0, 0), (-0.3, 0.05, 0.2, 0)])
-def test_the_mass_of_a_ring_is_that_of_its_transfer_matrix(m2, lam, h, level):
-    """The first is in the broken phase. Its lowest gap is for tunnelling, and the next two are the particle's."""
+@pytest.mark.parametrize(
+    ("m2", "lam", "h", "level", "precision"),
+    [(-0.3, 0.0075, 0, 2, 0.02), (0.1, 0.2, 0, 0, 0.02), (-0.3, 0.05, 0.2, 0, 0.05)],
+)
+def test_the_mass_of_a_ring_is_that_of_its_transfer_matrix(m2, lam, h, level, precision):
+    """The first is in the broken phase. Its lowest gap is for tunnelling, and the next two are the particle's.
+
+    The last has a second state close to the first, so that the choice of slices sets its error, and not the draws.
+    """
     ensemble = lf.sample(lf.Phi4((24,), m2=m2, lam=lam, h=h), draws=3_000_000, fields=False, progress=False)
     fit, gaps = lf.fit_mass(ensemble), truth.ring_gaps(lambda x: m2 * x**2 + lam * x**4 - h * x)
     assert fit.trusted and bool(fit.constant) == bool(level)
-    assert abs(truth.pull(fit["mass"], gaps[level])) < 4 and fit["mass"].error < 0.02 * gaps[level]
+    assert abs(truth.pull(fit["mass"], gaps[level])) < 4 and fit["mass"].error < precision * gaps[level]
 
 
 def test_an_observable_may_be_an_array(model, tmp_path):
