@@ -48,14 +48,14 @@ def on_core(core, function, *arguments):
     return function(*arguments)
 
 
-def project(theory, chains=16, draws=100, warm_up=64):
-    """A default run takes hours here. So a short one is timed on one core, and the clusters on another."""
+def project(theory, chains=8, draws=128, warm_up=32):
+    """A default run takes hours here. So a short one is timed on one core, and so are the clusters."""
     words = f"sample.chains={chains}", f"sample.draws={chains * draws}", f"sample.thermalization={warm_up}"
-    first, *_, last = sorted(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(2) as pool:
+    cores = sorted(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(len(cores)) as pool:
         ours, rate = (
-            pool.submit(on_core, first, run, theory, *words),
-            pool.submit(on_core, last, peer, "cluster", theory),
+            pool.submit(on_core, cores[0], run, theory, *words),
+            pool.submit(on_core, cores[-1], peer, "cluster", theory),
         )
     job = ours.result()
     d = job.json["diagnostics"]

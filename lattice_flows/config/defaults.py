@@ -37,7 +37,7 @@ _UNEVEN_NETWORKS = {1: 100, 2: 100, 3: 200, 4: 200}
 """Halving a side that is no power of two leaves unequal gaps. With a network for each, all would learn slowly."""
 _WINDOW_SIZES = {"neighbours": [16, 28], "far": [12, 228], "width": [9, 24]}
 _WINDOW_CHAINS = {"chains": 64, "thermalization": 160}
-_HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**19, 4: 2**17}  # where our best flows have an ESS of a few percent
+_HOPELESS_VOLUME = {1: math.inf, 2: 2**19, 3: 2**18, 4: 2**17}  # where our best flows have an ESS of a few percent
 _CHECKERBOARD_NEIGHBOURS = {1: [6], 2: [16], 3: [38], 4: [40]}  # whole shells of the other colour
 
 

@@ -50,12 +50,12 @@ def default_chains(draws: int, busy: int) -> int:
 
 
 def cluster_sweeps(volume: int) -> int:
-    """Return the cluster updates in one draw.
+    """Return the cluster updates in one draw. If there are several, overrelaxation comes before each.
 
     Near a critical point they slow down as about L^0.4. On a large lattice one trajectory of HMC costs as much as
-    several of them, and does little for the slow modes.
+    one of them, and does little for the slow modes.
     """
-    return 1 if volume < 2**17 else 8
+    return 1 if volume <= 2**14 else 4 if volume < 2**17 else 8
 
 
 class AuditSize(NamedTuple):

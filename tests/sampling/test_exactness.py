@@ -43,11 +43,13 @@ def test_the_other_algorithms_give_them_too(model, algorithm):
 
 
 @pytest.mark.slow
-def test_the_repeated_cluster_updates_of_large_lattices_are_exact(monkeypatch):
-    asked = []
-    monkeypatch.setattr("lattice_flows.sampling.moves.reflections.cluster_sweeps", lambda v: asked.append(v) or 8)
+def test_the_overrelaxation_and_repeated_cluster_updates_of_large_lattices_are_exact(monkeypatch):
+    asked = set()
+    for name in ("reflections", "overrelaxation"):
+        path = f"lattice_flows.sampling.moves.{name}.cluster_sweeps"
+        monkeypatch.setattr(path, lambda volume, name=name: asked.add((name, volume)) or 8)
     result = analyzed(lf.Phi4((7,), m2=-3.0, lam=1.5))
-    assert result.trusted and set(asked) == {7}
+    assert result.trusted and asked == {("reflections", 7), ("overrelaxation", 7)}
     assert_agrees(result, without(truth.ring(7, lambda x: -3 * x**2 + 1.5 * x**4), "log_z", "magnetization"), 0.01)
 
 

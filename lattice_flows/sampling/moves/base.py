@@ -73,8 +73,8 @@ class Move(ABC):
 class InTurn(Move):
     """Several moves, one after the other, each adapted right after its step. Their records are dropped.
 
-    They are compiled apart. Were they written in a row, XLA would fuse them, and compute each again for every
-    neighbour in the next.
+    Those that repeat take turns. They are compiled apart. Were they written in a row, XLA would fuse them, and compute
+    each again for every neighbour in the next.
     """
 
     name = "in_turn"
@@ -92,7 +92,8 @@ class InTurn(Move):
 
         moves = [move for move in self.moves if move.repeats(target)]
         branches = [partial(make, move) for move in moves]
-        order = jnp.asarray([k for k, move in enumerate(moves) for _ in range(move.repeats(target))])
+        repeats = [move.repeats(target) for move in moves]
+        order = jnp.asarray([k for lap in range(max(repeats)) for k, count in enumerate(repeats) if lap < count])
         keys = jax.random.split(key, len(order))
         f, state = jax.lax.fori_loop(  # in our own layout, since transpositions do not cancel across a branch
             0, len(order), lambda k, last: jax.lax.switch(order[k], branches, keys[k], *last), (batch_last(phi), state)

@@ -7,6 +7,7 @@ from jaxtyping import PRNGKeyArray
 
 from lattice_flows.sampling.moves.base import InTurn, Move, Phi, Target, Turn, gain, passes, select
 from lattice_flows.sampling.moves.hmc import HybridMonteCarlo
+from lattice_flows.sampling.moves.overrelaxation import Overrelax
 from lattice_flows.sampling.moves.reflections import ReflectClusters, ReflectSites
 
 
@@ -39,4 +40,4 @@ class FlipSign(Move):
 
 
 BARRIER_MOVES: tuple[Move, ...] = (ReflectSites(), ReflectClusters(), Jump(), FlipSign())
-REFERENCE_MOVES: tuple[Move, ...] = (HybridMonteCarlo(), InTurn(*BARRIER_MOVES))
+REFERENCE_MOVES: tuple[Move, ...] = (HybridMonteCarlo(), InTurn(Overrelax(), *BARRIER_MOVES))
