@@ -28,12 +28,16 @@ from lattice_flows.analysis.quantities import Quantity, formula_of
 from lattice_flows.analysis.source import Source, opened
 from lattice_flows.analysis.table import Formula
 from lattice_flows.records import whole_name
-from lattice_flows.storage.attributes import are_alike
+from lattice_flows.storage.attributes import ACTION, are_alike
 from lattice_flows.theory.lattice import shape_text
 
 _LEAST_OVERLAP, _LEAST_SHARED = 0.15, 300  # of two neighbours: the share of their draws, and their effective samples
 _STEP = 0.02  # for derivatives, in 1/σ of D
 _NEWTON_STEPS, _SOLVED = 50, 1e-10
+
+
+class ChangedAction(ValueError):
+    """Some ensembles have different actions under one name, so no analysis may join them."""
 
 
 class Stretch:
@@ -134,6 +138,15 @@ def _has_alike(part: Histogram, other: Histogram, name: str) -> bool:
     return name in part.sums and are_alike(ours, theirs)
 
 
+def _have_one_action(one: Histogram, other: Histogram) -> bool:
+    """A custom action's signature must differ between them by just what its slope says."""
+    if not (slope := (one.attrs.reweighting or {}).get("slopes", {}).get(one.along)):
+        return True
+    ours, theirs = ((part.attrs.signatures or {})[ACTION] for part in (one, other))
+    expected = np.array(ours, float) + (other.coupling - one.coupling) * np.array(slope, float)
+    return are_alike(expected.tolist(), theirs)
+
+
 def _replicas(of_blocks: np.ndarray) -> np.ndarray:
     total = of_blocks.sum(0)
     return np.concatenate([total[None], total - of_blocks])
@@ -195,6 +208,9 @@ def reweight_together(ensembles: Iterable[Source], along: str) -> Reweighted:
             raise ValueError(
                 f"the ensembles must differ only in {along}, but are of {one.theory!r} and {other.theory!r}"
             )
+        if not _have_one_action(one, other):
+            found = f"{one.theory!r} and {other.theory!r}"
+            raise ChangedAction(f"the action's function was changed between the ensembles of {found}; leave one out")
         # The jackknife leaves out a block of all ensembles together, so it sees what like runs with one seed share.
         are_in_step = (one.blocks.source, one.blocks.size) == (other.blocks.source, other.blocks.size)
         if set(one.attrs.seeds) & set(other.attrs.seeds) and (one.coupling == other.coupling or not are_in_step):

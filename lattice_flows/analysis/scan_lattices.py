@@ -11,7 +11,7 @@ from lattice_flows.analysis import crossings, features
 from lattice_flows.analysis.crossings import Points
 from lattice_flows.analysis.estimate import Estimate
 from lattice_flows.analysis.features import Found
-from lattice_flows.analysis.multihistogram import Reweighted, reweight_together
+from lattice_flows.analysis.multihistogram import ChangedAction, Reweighted, reweight_together
 from lattice_flows.analysis.quantities import Quantity, formula_of, title_of
 from lattice_flows.analysis.scan_rows import Row
 from lattice_flows.analysis.source import Source
@@ -28,9 +28,12 @@ class ScanLattice:
     @cached_property
     def reweighted(self) -> Reweighted | None:
         """None if the ensembles are missing, or if they did not measure the action's slope in this coupling."""
-        with suppress(ValueError):
+        try:
             return reweight_together(self._sources, self._along)
-        return None
+        except ChangedAction:
+            raise
+        except ValueError:
+            return None
 
     def required(self) -> Reweighted:
         """Return the same, or raise why there is none."""

@@ -16,6 +16,9 @@ PATH_KEYS = ("start_from", "ensemble")
 """The keys of [train] that name another file."""
 _FILE_NAMES = (*PATH_KEYS, "file")  # the last is in a merged file's sources
 
+ACTION = "action"
+"""The name of the action among the signatures, which no observable can have."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attributes(ByName):

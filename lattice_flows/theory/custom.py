@@ -109,11 +109,17 @@ class CustomAction(_Named):
         return {slope_name(key): _of_batches(partial(slope, key)) for key in self.couplings if slope_name(key) in names}
 
     def for_reweighting(self) -> dict[str, Any]:
-        """Return couplings in which it is linear `together`, and the `symmetry` left if all linear ones change."""
+        """Return what a file must know of the couplings in which the action is linear.
+
+        That is a set in which it is linear `together`, the `symmetry` left if all of them change, and the `slopes` of
+        the signature.
+        """
         linear, together = [key for key in self.couplings if self._is_linear_in([key])], list[str]()
         for key in linear:
             together += [key] * (not together or self._is_linear_in([*together, key]))
-        return {"together": together, "symmetry": list(self._shifted(_unlike_shares(linear)).symmetry)}
+        here, symmetry = self.signature(), list(self._shifted(_unlike_shares(linear)).symmetry)
+        slopes = {k: (self._shifted({k: 1.0}).signature() - here) / _trial_step(self.couplings[k]) for k in linear}
+        return {"together": together, "symmetry": symmetry, "slopes": slopes}
 
     def _shifted(self, shares: Mapping[str, float]) -> CustomAction:
         return self.with_values({k: self.couplings[k] + x * _trial_step(self.couplings[k]) for k, x in shares.items()})

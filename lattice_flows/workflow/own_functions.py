@@ -5,16 +5,16 @@ Files hold no code. They hold each function's *signature*: its values on a few f
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lattice_flows.analysis.estimate import strict
-from lattice_flows.storage.attributes import are_alike
+from lattice_flows.storage.attributes import ACTION, are_alike
 from lattice_flows.theory import CustomAction, Theory
 
 Signatures = dict[str, list[float | None]]  # None where a value is not finite
-ACTION = "action"  # no observable can have this name
 
 
 def signatures(theory: Theory, observables: Mapping[str, Callable[[Any], Any]]) -> Signatures:
@@ -50,7 +50,7 @@ def for_reweighting(theory: Theory, observables: Mapping[str, Callable[[Any], An
     """Return what `CustomAction.for_reweighting` does, and under `taken` the couplings that observables were given."""
     taken = {name: [key.lower() for key in f.keywords] for name, f in observables.items() if isinstance(f, partial)}
     of_action = theory.for_reweighting() if isinstance(theory, CustomAction) and theory.couplings else {}
-    return of_action | ({"taken": taken} if taken else {})
+    return strict(of_action) | ({"taken": taken} if taken else {})
 
 
 def changed(one: Signatures | None, other: Signatures | None) -> str | None:
@@ -60,3 +60,8 @@ def changed(one: Signatures | None, other: Signatures | None) -> str | None:
         if not are_alike(one[name], other[name]):
             return "the action" if name == ACTION else f"the observable {name!r}"
     return None
+
+
+def check_unchanged(stored: Signatures | None, now: Signatures, folder: Path) -> None:
+    if function := changed(stored, now):
+        raise ValueError(f"{function} gives other values than when {folder} was made; restore it, or use a new folder")

@@ -18,7 +18,7 @@ from lattice_flows.workflow.config_file import write_config
 from lattice_flows.workflow.folder import Folder, remove_checkpoint
 from lattice_flows.workflow.job import Job
 from lattice_flows.workflow.lock import locked
-from lattice_flows.workflow.own_functions import changed, signatures
+from lattice_flows.workflow.own_functions import check_unchanged, signatures
 from lattice_flows.workflow.tasks import Stage, tasks_in
 
 if TYPE_CHECKING:
@@ -70,9 +70,8 @@ class Run:
         for name in self._observables:
             check_name(name, reserved_names(self.theory))
         for attrs in filter(None, (self._seen.training, self._seen.sampling)):
-            if attrs.theory == self.theory.to_dict() and (function := changed(attrs.signatures, now)):
-                fix = "restore it, or use a new folder"
-                raise ValueError(f"{function} gives other values than when {self.folder} was made; {fix}")
+            if attrs.theory == self.theory.to_dict():
+                check_unchanged(attrs.signatures, now, self.folder)
         if self._seen.sampling and (new := self._observables.keys() - (self._seen.sampling.signatures or {})):
             raise ValueError(f"{self.folder} has draws without the observable {new.pop()!r}; use a new folder")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lattice_flows.analysis.scaling import Scan
-from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode
+from lattice_flows.config.own_code import NO_OWN_CODE, Function, OwnCode, with_couplings
 from lattice_flows.config.reading import ConfigSource, SiteArray, parse
 from lattice_flows.config.starts import with_shipped_start
 from lattice_flows.device.start import forget_compiled_code
@@ -17,9 +17,10 @@ from lattice_flows.storage.pieces import MODEL
 from lattice_flows.theory import Theory
 from lattice_flows.theory.kinetic import Link
 from lattice_flows.workflow.job import Job
+from lattice_flows.workflow.own_functions import check_unchanged, signatures
 from lattice_flows.workflow.run import Run
 from lattice_flows.workflow.run_set import RunSet
-from lattice_flows.workflow.scan_table import check_convention, point_folder, update_table
+from lattice_flows.workflow.scan_table import check_convention, finished_before, point_folder, update_table
 
 _MAX_POINTS = 10_000  # more are a slip, such as a list where a shape was meant
 
@@ -59,6 +60,17 @@ class Grid:
         for theory in self._share:
             self._run(theory)
         check_convention(self._folder, self._theories[0])
+        if own.action or own.observables:
+            self._check_earlier_points()
+
+    def _check_earlier_points(self) -> None:
+        """The table keeps the rows of earlier scans, so the user's functions must still be what they were there."""
+        own, like = self._points.own, self._theories[0]
+        for attrs in finished_before(self._folder, like):
+            theory = parse(self._values | {"theory": attrs.theory}, own.action)[0]
+            if theory not in self._share:  # whose runs have checked this
+                observables = {name: with_couplings(name, f, theory.values) for name, f in own.observables.items()}
+                check_unchanged(attrs.signatures, signatures(theory, observables), point_folder(self._folder, theory))
 
     def execute(self, job: Job, start: Callable[[], int] = lambda: 0) -> Scan:
         """Run what is left to do, and write the table after every point."""

@@ -52,7 +52,7 @@ def update_table(folder: Path, theories: Sequence[Theory]) -> Scan:
         rows, earlier = [_row(folder, theory) for theory in done], _rows_written(folder, theories[0])
         if earlier is None:  # the user's own file, or one that they have edited
             keep_original(folder / TABLE)
-            earlier = [_row(folder, theory) for theory in _finished_before(folder, theories[0])]
+            earlier = list(map(row_of, finished_before(folder, theories[0])))
         latest = {(row["shape"], row["action"]): row for row in earlier + rows}
         Scan(sorted(latest.values(), key=lambda row: row["volume"])).save(folder / TABLE)
         # Another task may have finished a point meanwhile, and this table has then replaced its newer one.
@@ -81,17 +81,14 @@ def _rows_written(folder: Path, like: Theory) -> list[Row] | None:
     return table.rows if is_ours and table.to_csv().encode() == path.read_bytes() else None
 
 
-def _finished_before(folder: Path, like: Theory) -> Iterator[Theory]:
+def finished_before(folder: Path, like: Theory) -> Iterator[EnsembleAttributes]:
     """Yield the finished points of any earlier scan of this folder in the same convention."""
     for path in sorted(folder.glob(f"*/{ENSEMBLE}")):
         attrs = attributes_if_ours(path, EnsembleAttributes)
-        if attrs and (convention_of(attrs.theory), _kind(attrs.action)) == (
-            convention_of(like.values),
-            _kind(like.formula),
-        ):
-            theory = attrs.stored_theory()
-            if path.parent == point_folder(folder, theory):
-                yield theory
+        if not attrs or path.parent != point_folder(folder, attrs.stored_theory()):
+            continue
+        if convention_of(attrs.theory) == convention_of(like.values) and _kind(attrs.action) == _kind(like.formula):
+            yield attrs
 
 
 def _row(folder: Path, theory: Theory) -> Row:

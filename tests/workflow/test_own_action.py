@@ -71,6 +71,22 @@ def test_an_own_action_is_scanned_and_trained(own, tmp_path):
         assert row["trusted"] and abs(row["chi"] - exact(row["m2"], 1)["chi"]) < 4 * row["chi_error"] < 0.1
 
 
+@pytest.mark.slow
+def test_points_between_which_the_action_was_edited_are_not_joined(own, tmp_path):
+    out, short = tmp_path / "scan", "sample.draws=20000"
+    command("scan", *own, "theory.m2=[-0.5,-0.6]", short, "--out", out)
+    points = sorted(out.glob("6_*"))
+    assert_agrees({"chi": lf.reweight_together(points, "m2").at("chi", -0.55)}, {"chi": exact(-0.55, 1)["chi"]}, 0.02)
+
+    (tmp_path / "own.py").write_text(CODE.replace("jnp.cos", "1.001 * jnp.cos"))
+    words = *own, "theory.m2=-0.7", short
+    assert "the action gives other values" in command("scan", *words, "theory.shape=[5]", "--out", out, status=2)[1]
+    command("run", *words, "--out", tmp_path / "later")
+    with pytest.raises(ValueError, match="function was changed"):
+        lf.reweight_together([*points, tmp_path / "later"], "m2")
+    assert "function was changed" in command("scaling", *points, tmp_path / "later", status=2)[1]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"), [({"g": 1}, "theory.g is given, but action takes m2, lam"), ({}, "theory.lam is missing")]
 )
@@ -88,7 +104,9 @@ def test_what_can_be_reweighted_is_found_from_the_function():
 
     theory = lf.CustomAction((3, 3), action, "f", parameters=dict(a=1, b=2, h=0, m=1e-6))
     assert theory.part_names == ["slope_a", "slope_b", "slope_h"] and all(theory.symmetry)
-    assert theory.for_reweighting() == {"together": ["a", "h"], "symmetry": [False, False, True, True]}
+    found = theory.for_reweighting()
+    assert (found["together"], found["symmetry"]) == (["a", "h"], [False, False, True, True])
+    np.testing.assert_allclose(found["slopes"]["a"], 2 * (theory.trial_fields() ** 2).sum((1, 2)))
 
 
 @pytest.mark.parametrize(
