@@ -111,6 +111,10 @@ def wider_truth(theory, seed):
     found = simd.observables(tuple(theory["shape"]), steps=steps, seed=seed, **keys)
     terms = (np.abs(theory["m2"]).max() + 8 + abs(theory["lam"]) * found["phi2"][0]) * found["phi2"][0]
     found["action_density"] = found["action_density"][0], math.hypot(found["action_density"][1], 1e-7 * terms)
+    size, error = found["abs_magnetization"]
+    if "antiperiodic" in theory.get("boundary", ()) and error > 0.01 * size:
+        # simd.c cannot move a stiff interface, and then knows only what does not depend on where that lies.
+        return {name: found[name] for name in ("phi2", "action_density")}
     is_periodic_and_isotropic = not theory.keys() & {"boundary", "kinetic"}
     return {k: v for k, v in found.items() if is_periodic_and_isotropic or k not in ("structure_factor", "xi")}
 

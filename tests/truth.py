@@ -14,6 +14,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import scipy
 from scipy import signal
 
 
@@ -78,6 +79,17 @@ def ring(sites, potential):
         "chi": correlator.sum(),
         "structure_factor": np.fft.fft(correlator)[1].real,
     }
+
+
+def antiperiodic_ring(sites, potential, reach):
+    """The same with a sign on one link. Eigenvalues would lose a rare interface to rounding, so this multiplies."""
+    x = np.linspace(-reach, reach, 301)
+    half = np.exp((potential(x).min() - potential(x)) / 2)
+    link = half[:, None] * np.exp(-((x[:, None] - x) ** 2)) * half
+    powers = [np.linalg.matrix_power(link, r) for r in range(sites + 1)]
+    traces = [np.trace((x[:, None] * powers[r] * x @ powers[sites - r])[::-1]) for r in range(sites)]
+    correlator = scipy.linalg.toeplitz(traces) / np.trace(powers[sites][::-1])
+    return {"phi2": correlator[0, 0], "chi": correlator.sum() / sites}
 
 
 def pull(estimate, truth):

@@ -75,6 +75,12 @@ def test_hmc_crosses_the_barriers(name):
     assert_agrees(result, known, 0.25 if name.startswith("kinks") else 0.025)
 
 
+def test_an_interface_that_sticks_between_two_sites_goes_everywhere():
+    result = analyzed(lf.Phi4((16,), m2=-4.0, lam=0.02, boundary="antiperiodic"), draws=20_000)
+    assert result.trusted
+    assert_agrees(result, truth.antiperiodic_ring(16, lambda x: -4 * x**2 + 0.02 * x**4, reach=13), 0.02)
+
+
 @pytest.mark.slow
 def test_a_chain_that_a_disordered_start_throws_far_out_comes_back():
     ensemble = lf.sample(lf.Phi4((128,), m2=-40.0, lam=0.02), chains=256, draws=256 * 120, progress=False)

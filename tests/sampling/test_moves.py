@@ -11,7 +11,7 @@ import lattice_flows as lf
 from lattice_flows.kernels.choice import backend_for_sums
 from lattice_flows.sampling.moves.base import InTurn, Target, Turn
 from lattice_flows.sampling.moves.overrelaxation import Overrelax
-from lattice_flows.sampling.moves.reference import REFERENCE_MOVES
+from lattice_flows.sampling.moves.reference import REFERENCE_MOVES, Slide
 from lattice_flows.theory.landscape import Barriers, Wells, explore
 from lattice_flows.theory.local import exact_local_action
 
@@ -69,7 +69,7 @@ on_both_backends = pytest.mark.parametrize(
 
 
 @on_both_backends
-@pytest.mark.parametrize("move", [m for m in MOVES if m.name != Overrelax.name], ids=lambda move: move.name)
+@pytest.mark.parametrize("move", [m for m in MOVES if not isinstance(m, Overrelax | Slide)], ids=lambda move: move.name)
 def test_a_move_keeps_the_distribution_and_its_state_unless_it_adapts(move, backend, exact):
     assert_keeps_the_distribution(move, backend, *exact)
 
@@ -92,6 +92,19 @@ EXACT_AND_SCALAR = {
 def test_overrelaxation_keeps_the_distribution(theory, backend):
     start = drawn_exactly(theory).astype(np.float32)
     assert_keeps_the_distribution(Overrelax(), backend, theory, explore(theory), start)
+
+
+@pytest.mark.parametrize(
+    "theory",
+    [
+        EXACT_AND_SCALAR["twisted"],
+        lf.Phi4((2, 2), m2=-3.0, lam=1.0, h=0.5, boundary="antiperiodic"),
+        lf.Phi4((2,), m2=-2.0, lam=1.0, h=0.8, components=2, boundary="antiperiodic"),
+    ],
+    ids=["by site", "two axes", "vectors"],
+)
+def test_sliding_keeps_a_distribution_that_is_not_invariant_under_it(theory):
+    assert_keeps_the_distribution(Slide(), backend_for_sums(), theory, explore(theory), drawn_exactly(theory))
 
 
 @pytest.mark.parametrize("shape", [(6, 4), (5, 7), (3, 5, 4)])
