@@ -16,7 +16,7 @@ from lattice_flows.kernels.numbers import Number
 from lattice_flows.kernels.program import Kernel, Memory, Numbers
 from lattice_flows.kernels.unrolling import apply
 
-SiteRows = Float[Array, "site batch"]
+OnSites = Float[Array, "site batch"]
 Update = Callable[[Array, Array, Array, Array], Array]
 """Gives one site's new value, from its old one, its neighbours' values, its constants and its random number."""
 
@@ -31,9 +31,9 @@ def swept(
     update: Update,
     graph: Graph,
     constants: Float[Array, "#site k"],
-    f: SiteRows,
-    luck: SiteRows,
-) -> SiteRows:
+    f: OnSites,
+    luck: OnSites,
+) -> OnSites:
     """Return the fields after one sweep. A kernel takes one site at a time, and XLA all those of one colour."""
     order = np.argsort(graph.colours, kind="stable")
     table = np.column_stack([order, graph.neighbours[order]]).astype(np.int32)  # a site, and then its neighbours
@@ -42,7 +42,7 @@ def swept(
         body = _Sweep(update, sites_differ=len(constants) > 1)
         return backend.launch(body, [1], shared=shared, read={"luck": luck}, changed={"f": f})[0]
 
-    def one_colour(f: SiteRows, rows: Array) -> tuple[SiteRows, None]:
+    def one_colour(f: OnSites, rows: Array) -> tuple[OnSites, None]:
         sites, of_all_fields = rows[:, 0], jax.vmap(update, (0, 1, None, 0))
         arguments = read_rows(f, sites), read_rows(f, rows[:, 1:]), constants[sites % len(constants)]
         return f.at[sites].set(jax.vmap(of_all_fields)(*arguments, read_rows(luck, sites))), None
