@@ -52,7 +52,8 @@ for name in args.names:
     figures = f"{job.seconds:.0f}", Estimate(theirs.mean, theirs.error), f"{seconds:,.0f}"
     row(f"`{name}`", f"`{key}` = {ours}", *figures, f"{seconds / job.seconds:.3g}")
     failures += job.json["problems"]
-    failures += [f"{name} differs"] * (abs(ours.mean - theirs.mean) > 4 * math.hypot(ours.error, theirs.error))
+    if abs(ours.mean - theirs.mean) > 4 * math.hypot(ours.error, theirs.error):
+        failures.append(f"{name} differs")
 
 if {"interface", "potential"} <= found.keys():
     # In the valley lie two independent interfaces, in either of two directions, and M is uniform between the peaks.

@@ -35,8 +35,7 @@ def node(measure, steps, schedules=SCHEDULES):
 
 def weighted_sum(weights, nodes):
     means, errors, costs = np.array(nodes).T
-    cost = (abs(weights) @ np.sqrt(costs)) ** 2
-    return Classical(float(weights @ means), float(np.linalg.norm(weights * errors)), float(cost))
+    return Classical(weights @ means, np.linalg.norm(weights * errors), (abs(weights) @ np.sqrt(costs)) ** 2)
 
 
 def gauss(low, high, count=NODES):
@@ -88,7 +87,7 @@ def phase_log_z(shape, m2, lam, c6, position, stiffness, steps):
     u, weights = gauss(0, 1)
     found = weighted_sum(weights / u, [at(seed, stiffness * (1 / x - 1)) for seed, x in enumerate(u)])
     pinned = volume * (np.log(np.pi / stiffness) / 2 - m2 * position**2 - lam * position**4 - c6 * position**6)
-    return found._replace(mean=float(found.mean + pinned))
+    return found._replace(mean=found.mean + pinned)
 
 
 def coexistence(shape, m2, lam, c6, steps):
@@ -141,4 +140,4 @@ def barrier(shape, m2, lam, peak, steps, windows=48):
     u = -log_p(optimize.minimize(likelihood, np.zeros(len(centres)), jac=True, method="BFGS", tol=1e-9).x)
     near_peak = abs(m - m[u.argmin()]) < 0.01 * peak
     lowest = np.polyval(np.polyfit(m[near_peak], u[near_peak], 2), m[near_peak]).min()
-    return found._replace(mean=float(u[abs(m) < 0.02 * peak].mean() - lowest))
+    return found._replace(mean=u[abs(m) < 0.02 * peak].mean() - lowest)
